@@ -7,18 +7,37 @@ import warnings
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from magus import terminal
+from magus.benchmark.command import bench
+from magus.evaluation.command import evaluate
+from magus.flags import (
+    Actions,
+    AdviceTokens,
+    AsJson,
+    Backend,
+    Beam,
+    Deadline,
+    Depth,
+    Device,
+    Encoding,
+    Expansion,
+    PlanOnly,
+    Profile,
+    Seed,
+    Task,
+    Threshold,
+    search_options,
+)
 from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError
 
 if TYPE_CHECKING:
     from magus.library import Outcome
-    from magus.profile import SearchOptions
 
 _LINES_SHOWN = 10  # of a batch's errors; its output file has them all
 
@@ -31,50 +50,7 @@ app = typer.Typer(
 cache = typer.Typer(help="The engines and indexes on disk.", rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
-Profile = Annotated[str, Option(metavar="NAME|FILE", help="A shipped profile or a TOML file.")]
-Backend = Annotated[
-    str | None, Option(metavar="auto|torch|onnx|tensorrt", help="What runs the model.")
-]
-Device = Annotated[str | None, Option(metavar="auto|cpu|cuda[:N]", help="Where it runs.")]
-AsJson = Annotated[bool, Option("--json", help="Print everything, as JSON.")]
-Seed = Annotated[int | None, Option(help="For generated media, and for sampled text.")]
-Threshold = Annotated[
-    float | None, Option(help="Stop at this confidence: 0 gives the plain answer, 1 never stops.")
-]
-Beam = Annotated[int | None, Option(help="Nodes that grow in each round.")]
-Depth = Annotated[int | None, Option(help="Most rounds of growth.")]
-Expansion = Annotated[
-    str | None, Option(metavar="selector|all", help="Grow a node by one action, or by each.")
-]
-Actions = Annotated[
-    str | None, Option(metavar="A,B", help="The only actions that a search may take.")
-]
-AdviceTokens = Annotated[int | None, Option(help="Most tokens in an expert's advice.")]
-Deadline = Annotated[
-    float | None, Option(metavar="SECONDS", help="Then return the best answer so far.")
-]
-Task = Annotated[
-    str | None,
-    Option(
-        metavar="auto|answer|long-video|image|video|audio", help="Any but auto skips the planning."
-    ),
-]
-PlanOnly = Annotated[bool | None, Option("--plan-only", help="Print the plan, and do none of it.")]
-Encoding = Annotated[
-    str | None,
-    Option(metavar="NAME", help="Of all subtitles with no byte-order mark, as in windows-1252."),
-]
 Recordings = Annotated[list[str], Argument(metavar="VIDEO...", help="Files or folders.")]
-
-
-def _search_options(context: typer.Context) -> "SearchOptions":
-    """The command's flags that have the names of search options."""
-    from magus.profile import SearchOptions
-
-    options = {name: context.params[name] for name in SearchOptions.__annotations__}
-    if (actions := options["actions"]) is not None:
-        options["actions"] = actions.replace(",", " ").split()
-    return cast(SearchOptions, options)
 
 
 @app.command()
@@ -119,7 +95,7 @@ def ask(
     from magus.service import Service
 
     with closing(Service(load_profile(profile, backend, device))) as service:
-        settings = service.settings(_search_options(context))
+        settings = service.settings(search_options(context))
         job = service.prepare(question, media, choices, settings, Outputs(out, trace))
         job.confirm = terminal.confirm if terminal.is_interactive() else None
         job.on_saved = lambda path: tell(f"saved {path}")
@@ -158,7 +134,7 @@ def batch(
     from magus.service import Service
 
     with closing(Service(load_profile(profile, backend, device))) as service:
-        search = service.settings(_search_options(context))
+        search = service.settings(search_options(context))
         answered, kept, errors, notes = run_batch(service, questions, out, search)
     for line in notes[:_LINES_SHOWN] + errors[:_LINES_SHOWN]:
         tell(line)
@@ -240,32 +216,8 @@ def serve(
     process.serve(load_profile(profile, backend, device), host, port, api_key, replicas)
 
 
-@app.command()
-def bench(
-    url: Annotated[str, Option(help="Of a server, as in http://127.0.0.1:8000.")],
-    model: Annotated[str, Option(metavar="NAME")] = "magus-base",
-    clients: Annotated[
-        list[int] | None, Option(min=1, max=1000, metavar="N", help="Repeatable.  [default: 1, 8]")
-    ] = None,
-    requests: Annotated[int, Option(min=1, metavar="N", help="By each client, in turn.")] = 3,
-    tokens: Annotated[int, Option(min=1, metavar="N", help="In each reply.")] = 128,
-    prompt_words: Annotated[int, Option(min=1, metavar="N", help="In each prompt.")] = 8,
-    images: Annotated[
-        list[Path] | None,
-        Option("--input", "-i", metavar="FILE", help="An image to ask about twice. Repeatable."),
-    ] = None,
-    api_key: Annotated[str | None, Option(metavar="KEY", envvar="MAGUS_API_KEY")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Put a server under load, and report its speed. Exits 1 if any request failed."""
-    from magus import load
-    from magus.blocking import run_blocking
-
-    shape = load.Shape(requests, tokens, prompt_words)
-    target = load.Target(url, model, api_key)
-    report = run_blocking(load.measure(target, clients or [1, 8], shape, images or []))
-    print(json.dumps(report, indent=2) if as_json else load.describe(report))
-    raise typer.Exit(1 if any(run["failures"] for run in report["runs"]) else 0)
+app.command()(bench)
+app.command("eval")(evaluate)
 
 
 @cache.command("list")

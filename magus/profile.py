@@ -56,6 +56,7 @@ class LongVideoSettings(_Section):
     full_scan: bool
     grade_frames: int = Field(ge=1, le=1024)
     look_frames: int = Field(ge=1, le=1024)
+    agents: list[Literal["grounding", "perception", "caption", "reflection"]]
     max_actions: int = Field(ge=1, le=256)
     reflections: int = Field(ge=0, le=16)
 
@@ -138,6 +139,7 @@ class RuntimeSettings(_Section):
     max_generation_s: float = Field(ge=0)
     kv_pool_tokens: int = Field(ge=1, le=2**24)
     step_tokens: int = Field(ge=1)
+    batching: bool
     prefix_cache: bool
     encoder_cache_mib: int = Field(ge=0)
     engine_cache_gib: float = Field(ge=0)

@@ -1,0 +1,1 @@
+"""`magus bench`: how fast."""

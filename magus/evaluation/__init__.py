@@ -1,0 +1,1 @@
+"""`magus eval`: how right."""
