@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+CXX_SOURCES := $(wildcard csrc/*.* csrc/cpu/*)
 WORKERS ?= --numprocesses logical --maxprocesses 4 --dist worksteal
 
 # The install compiles nothing, so without this each process of the tests would compile torch anew.
@@ -11,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+$(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(CXX_SOURCES)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --editable '.[cpu,dev]'
 	touch $@
@@ -34,12 +35,12 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror csrc/*
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: install
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i csrc/*
+	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 bench: install
 	$(BIN)/python -m bench

@@ -1,5 +1,6 @@
-"""Builds `magus_runtime._core` with CMake. Everything else is in pyproject.toml."""
+"""Builds the C++ modules with CMake. Everything else is in pyproject.toml."""
 
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -8,15 +9,19 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+IS_X86_LINUX = (sys.platform, platform.machine()) == ("linux", "x86_64")
+INSTRUCTION_SETS = ["avx2", "avx512", "avx512_vnni"] if IS_X86_LINUX else []
+MODULES = ["magus_runtime._core", *(f"magus_kernels._{name}" for name in INSTRUCTION_SETS)]
+
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
-        output_dir = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+    def build_extensions(self) -> None:
         configure = [
             f"-S{Path(__file__).resolve().parent}",
             f"-B{self.build_temp}",
             "-DCMAKE_BUILD_TYPE=Release",
-            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output_dir}",
+            f"-DMAGUS_OUTPUT={Path(self.build_lib).resolve()}",
+            f"-DMAGUS_INSTRUCTION_SETS={';'.join(INSTRUCTION_SETS)}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
         ]
@@ -25,6 +30,6 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension("magus_runtime._core", sources=[])],
+    ext_modules=[Extension(name, sources=[]) for name in MODULES],
     cmdclass={"build_ext": CMakeBuild},
 )

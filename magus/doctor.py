@@ -27,8 +27,8 @@ def examine(profile: Profile) -> dict[str, Any]:
         problems.append(
             "onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, then install one"
         )
-    if not (packages["onnxruntime"] or packages["onnxruntime-gpu"] or torch.cuda.is_available()):
-        problems.append("the CPU's fast path needs onnxruntime; run `pip install onnxruntime`")
+    if str(Placement.resolve()) == "torch cpu fp32":
+        problems.append("this CPU's fast path needs onnxruntime; run `pip install onnxruntime`")
 
     model, runs_on, is_local = profile.model, None, False
     try:

@@ -33,7 +33,7 @@ class _Section(BaseModel):
 
 class ModelSettings(_Section):
     name: str = Field(min_length=1)
-    backend: Literal["auto", "torch", "onnx", "tensorrt"]
+    backend: Literal["auto", "native", "torch", "onnx", "tensorrt"]
     device: str
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"]
     image_tokens: int = Field(ge=1, le=16_384)  # Qwen2.5-Omni's own limit

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load, save_file
 
 from magus.profile import load_profile
+from magus_kernels.native import instruction_sets
 
 
 def imported_by(*arguments):
@@ -184,7 +185,8 @@ def test_an_unknown_model_gets_one_line(profile, name):
 def test_doctor_says_what_would_run_and_what_is_in_the_way(run_magus, profile):
     automatic = profile(backend="auto", precision="auto")
     status, out, _ = run_magus("doctor", "--json", "--profile", automatic)
-    assert (status, json.loads(out)["model"]["runs_on"]) == (0, "onnx cpu int8")
+    backend = "native" if instruction_sets() else "onnx"
+    assert (status, json.loads(out)["model"]["runs_on"]) == (0, f"{backend} cpu int8")
     status, out, _ = run_magus("doctor", "--profile", automatic, "--device", "cuda:99")
     assert status == 1
     assert "no device 'cuda:99'" in out

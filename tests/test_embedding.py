@@ -44,13 +44,17 @@ def test_fp32_vectors_match(request, service, model, backend):
     assert embedder.logit_scale == pytest.approx(100)
 
 
-def test_int8_vectors_point_the_same_way(service, tiny_siglip):
-    embedder = service(backend="onnx", long_video__retrieval=tiny_siglip).indexer.embedder
+@pytest.mark.parametrize(
+    ("backend", "model"), [("onnx", "tiny_siglip"), ("auto", "tiny_siglip"), ("auto", "tiny_clip")]
+)
+def test_int8_vectors_point_the_same_way(request, service, backend, model):
+    folder = request.getfixturevalue(model)
+    embedder = service(backend=backend, long_video__retrieval=folder).indexer.embedder
     assert embedder.placement.precision == "int8"
     frames = frames_for(embedder)
     got = torch.cat([embedder.embed_frames(frames), embedder.embed_texts(TEXTS)])
     assert torch.equal(got[1], embedder.embed_frames(frames[1:2])[0])
-    assert F.cosine_similarity(got, torch.cat(stock_vectors(tiny_siglip, frames))).min() > 0.995
+    assert F.cosine_similarity(got, torch.cat(stock_vectors(folder, frames))).min() > 0.995
 
 
 def test_another_kind_of_model_is_refused(service, tiny_vlm):

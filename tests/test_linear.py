@@ -10,7 +10,7 @@ from bench.forced import forced_logits, mean_kl, user_prompt
 from bench.reference import Reference
 from magus import InputError
 from magus_engines.gptq import read_int4
-from magus_engines.graphs.linear import Int4Linear, Int8Linear, MixedInt8Linear, RowInt8Linear
+from magus_engines.graphs.linear import Int4Linear, Int8Linear, MixedInt8Linear
 
 CPU = torch.device("cpu")
 FORCED = [11, 4000, 49_000, 7]
@@ -20,7 +20,7 @@ def relative_error(got, want):
     return float((got - want).norm() / want.norm())
 
 
-@pytest.mark.parametrize("layer", [Int8Linear, MixedInt8Linear, RowInt8Linear])
+@pytest.mark.parametrize("layer", [Int8Linear, MixedInt8Linear])
 @pytest.mark.parametrize("width", [3, 80, 192])
 def test_8_bit_layers_fuse_their_weights_and_stay_close(layer, width):
     torch.manual_seed(0)

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 
 from bench.forced import forced_logits, mean_kl, user_prompt
 from magus import InputError, MagusError
-from magus_engines.graphs import linear
 from magus_runtime.model import PromptTooLongError
 from tests.tiny import CONTEXT_TOKENS, TOKENS_PER_TILE
 
@@ -75,16 +74,10 @@ def test_a_qwen2_checkpoint_matches_transformers(load, tiny_qwen2, photos, backe
 
 
 @pytest.mark.parametrize(
-    ("backend", "precision", "product"),
-    [
-        *(("onnx", "int8", product) for product in (linear.Int8Linear, linear.RowInt8Linear)),
-        *(("torch", precision, None) for precision in ("int8", "bf16", "fp16")),
-    ],
+    ("backend", "precision"),
+    [("onnx", "int8"), *(("torch", precision) for precision in ("int8", "bf16", "fp16"))],
 )
-def test_lower_precisions_stay_close(
-    load, reference, photos, monkeypatch, backend, precision, product
-):
-    monkeypatch.setattr(linear, "precise_product_for_this_cpu", lambda: product)
+def test_lower_precisions_stay_close(load, reference, photos, backend, precision):
     model = load(backend=backend, precision=precision)
     got = forced_logits(model, user_prompt(model, "What is this?", photos[:1]), FORCED)
     want = reference.logits(reference.inputs("What is this?", photos[:1]), FORCED)

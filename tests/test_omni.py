@@ -176,9 +176,11 @@ def test_pieces_encoded_in_batches_match_transformers(folder, stock):
     torch.testing.assert_close(got, stock.logits("video with sound"), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
-def test_lower_precisions_stay_close(folder, stock, precision):
-    with open_model(folder, Placement.resolve("torch", "cpu", precision)) as model:
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("torch", "bf16"), ("torch", "int8"), ("auto", "int8")]
+)
+def test_lower_precisions_stay_close(folder, stock, backend, precision):
+    with open_model(folder, Placement.resolve(backend, "cpu", precision)) as model:
         got = forced_logits(model, prompt_of(model, CASES["all kinds"]), FORCED)
     assert 1e-8 < mean_kl(stock.logits("all kinds"), got) < 0.01
 

@@ -18,6 +18,7 @@ def resolve(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: has.count("gpu"))
         monkeypatch.setattr(placement, "find_spec", lambda name: name in has or None)
         monkeypatch.setattr(placement, "has_onnx_gpu", lambda: "onnxruntime-gpu" in has)
+        monkeypatch.setattr(placement, "instruction_sets", lambda: ["avx2"] * ("avx2" in has))
         return Placement.resolve(*request.split())
 
     return on_machine
@@ -26,6 +27,10 @@ def resolve(monkeypatch):
 @pytest.mark.parametrize(
     ("has", "request_", "want", "dtype"),
     [
+        ("avx2 onnxruntime", "auto auto auto", "native cpu int8", FP32),
+        ("avx2 onnxruntime", "auto auto fp32", "onnx cpu fp32", FP32),
+        ("avx2 gpu", "auto auto auto", "torch cuda bf16", BF16),
+        ("avx2 gpu", "native auto auto", "native cpu int8", FP32),
         ("onnxruntime", "auto auto auto", "onnx cpu int8", FP32),
         ("onnxruntime", "auto auto int4", "torch cpu int4", FP32),
         ("", "auto auto auto", "torch cpu fp32", FP32),
@@ -47,6 +52,9 @@ def test_what_is_left_open_is_chosen(resolve, has, request_, want, dtype):
 @pytest.mark.parametrize(
     ("has", "request_", "message"),
     [
+        ("", "native auto auto", "needs Linux on x86-64 with AVX2"),
+        ("avx2", "native auto fp32", "cannot run fp32"),
+        ("avx2 gpu", "native cuda auto", "only on a CPU"),
         ("", "onnx auto auto", "`pip install onnxruntime`"),
         ("onnxruntime", "onnx cpu fp16", "cannot run fp16 on cpu"),
         ("gpu onnxruntime", "onnx cuda auto", "`pip install onnxruntime-gpu`"),

@@ -83,10 +83,11 @@ class CheckpointFiles:
 
     def tensor(self, name: str) -> Tensor:
         """Memory-mapped: only the pages that are read take up memory."""
-        if not self.has_tensor(name):
-            raise InputError(f"model {self.name} lacks the weight {name}; use a whole checkpoint")
-        with safe_open(self._tensors[name].path, framework="pt") as file:
+        with safe_open(self._stored(name).path, framework="pt") as file:
             return file.get_tensor(self.weight_root + name)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored(name).shape
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all that `tensor` offers, read from the files' headers alone."""
@@ -121,6 +122,11 @@ class CheckpointFiles:
             except (OSError, SafetensorError) as error:
                 raise self.damaged(path.name, error) from error
         return found
+
+    def _stored(self, name: str) -> _Stored:
+        if not self.has_tensor(name):
+            raise InputError(f"model {self.name} lacks the weight {name}; use a whole checkpoint")
+        return self._tensors[name]
 
     def _remembered_digest(self, path: Path, cache: EngineCache) -> str:
         names = sorted(name for name, stored in self._tensors.items() if stored.path == path)

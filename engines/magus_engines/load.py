@@ -8,6 +8,7 @@ from magus_engines.decoder import DecoderEngine
 from magus_engines.graph_decoder import GraphDecoder
 from magus_engines.graphs.decoder import decoder_spec
 from magus_engines.graphs.layers import Weights
+from magus_engines.native_decoder import NativeDecoder
 from magus_kernels.dispatch import uses_triton
 
 
@@ -19,5 +20,7 @@ def load_decoder(
         from magus_engines.fused.engine import FusedDecoder  # its imports take seconds
 
         return FusedDecoder(weights, pool_tokens, step_tokens)
+    if weights.placement.backend == "native":
+        return NativeDecoder(weights, pool_tokens, cache, resources)
     spec = decoder_spec(weights, pool_tokens, step_tokens)
     return GraphDecoder(load_graph(spec, cache, resources), weights, pool_tokens)

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 
 from magus_engines.errors import InputError
+from magus_kernels.native import instruction_sets
 
 _FLOAT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # By device type, the default first. onnxruntime lacks bf16 kernels, and on a CPU fast fp16 ones.
@@ -43,19 +44,19 @@ class Placement:
     @classmethod
     def resolve(cls, backend: str = "auto", device: str = "auto", precision: str = "auto") -> Self:
         if device == "auto":
-            can_use_gpu = torch.cuda.is_available() and (backend != "onnx" or has_onnx_gpu())
-            device = "cuda" if can_use_gpu else "cpu"
+            needs_cpu = backend == "native" or (backend == "onnx" and not has_onnx_gpu())
+            device = "cuda" if torch.cuda.is_available() and not needs_cpu else "cpu"
         where = _existing_device(device)
 
         if backend == "auto":
-            suits_onnx = where.type == "cpu" and not _onnx_obstacle(where, precision)
-            backend = "onnx" if suits_onnx else "torch"
-        elif backend != "torch":
-            find_obstacle = _onnx_obstacle if backend == "onnx" else _tensorrt_obstacle
-            if obstacle := find_obstacle(where, precision):
-                raise InputError(f"the {backend} backend {obstacle}, or use the torch backend")
+            faster = ("native", "onnx") if where.type == "cpu" else ()
+            backend = next((b for b in faster if not _OBSTACLES[b](where, precision)), "torch")
+        elif backend != "torch" and (obstacle := _OBSTACLES[backend](where, precision)):
+            raise InputError(f"the {backend} backend {obstacle}, or use the torch backend")
 
-        if precision == "auto" and backend == "onnx":
+        if precision == "auto" and backend == "native":
+            precision = "int8"
+        elif precision == "auto" and backend == "onnx":
             precision = _ONNX_PRECISIONS[where.type][0]
         elif precision == "auto":
             precision = "fp32" if where.type == "cpu" else "bf16"
@@ -77,6 +78,14 @@ def _existing_device(name: str) -> torch.device:
 
 def has_onnx_gpu() -> bool:
     return any(metadata.distributions(name="onnxruntime-gpu"))
+
+
+def _native_obstacle(device: torch.device, precision: str) -> str | None:
+    if device.type != "cpu":
+        return "runs only on a CPU; use the device cpu"
+    if precision not in ("auto", "int8"):
+        return f"cannot run {precision}; set the precision to int8"
+    return None if instruction_sets() else "needs Linux on x86-64 with AVX2; use the onnx backend"
 
 
 def _onnx_obstacle(device: torch.device, precision: str) -> str | None:
@@ -101,3 +110,6 @@ def _tensorrt_obstacle(device: torch.device, precision: str) -> str | None:
     if tensorrt_module_name() is None:
         return f"needs TensorRT; {INSTALL_TENSORRT}"
     return None
+
+
+_OBSTACLES = {"native": _native_obstacle, "onnx": _onnx_obstacle, "tensorrt": _tensorrt_obstacle}

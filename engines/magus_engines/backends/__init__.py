@@ -14,6 +14,10 @@ def load_graph(spec: GraphSpec, cache: EngineCache, resources: ExitStack) -> Gra
     backend = spec.weights.placement.backend
     if backend == "torch":
         return spec.module(spec.weights)
+    if backend == "native":
+        from magus_engines.backends.native import load_native
+
+        return load_native(spec, cache, resources)
     if backend == "onnx":
         from magus_engines.backends.onnx import load_onnx
 

@@ -12,13 +12,12 @@ from torch import Tensor
 from magus_engines import config, export, graphs
 from magus_engines.cache import EngineCache, digest_of, file_digest
 from magus_engines.errors import MagusError, first_line
-from magus_engines.graphs import linear
 from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.progress import progress_bar
 
 GRAPH_FILE = "graph.onnx"
 # The relative error that a build may have against torch on the same weights. Under int8,
-# onnxruntime also rounds the activations; a miswired graph is off by about 1.
+# the engines also round the activations; a miswired graph is off by about 1.
 _TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.15, "int8": 0.15}
 
 
@@ -29,11 +28,12 @@ def load_engine(
     load: Callable[[Path], Graph],
     convert: Callable[[Path], None] = lambda folder: None,
     conversion_key: object = None,
+    write: Callable[[GraphSpec, Path], list[Tensor]] | None = None,
 ) -> Graph:
     """`load` of the graph's folder in the cache, which is built if it is missing.
 
     `convert` turns a folder with the export into what `load` reads. `conversion_key` is all else
-    that its result depends on.
+    that its result depends on. `write` replaces the export, and returns torch's `probe`.
     """
     placement = spec.weights.placement
     key = digest_of(
@@ -42,19 +42,18 @@ def load_engine(
         spec.weights.digest(cache),
         [placement.backend, placement.device.type, placement.precision],
         _source_digests(),
-        placement.device.type == "cpu" and linear.precise_product_for_this_cpu().__name__,
         conversion_key,
     )
 
     def build(folder: Path) -> None:
         title = f"Building the {spec.name} engine, once"
         with progress_bar(f"{title}: export", 3) as update:
-            wanted = _export_and_probe(spec, folder / GRAPH_FILE)
+            wanted = (write or _export_and_probe)(spec, folder)
             _release_gpu_memory(placement.device)
             update(advance=1, description=f"{title}: compile")
             convert(folder)
             update(advance=1, description=f"{title}: check")
-            _compare(spec, _probe(spec, load(folder)), wanted)
+            _compare(spec, probe(spec, load(folder)), wanted)
             _release_gpu_memory(placement.device)
             update(advance=1, description=title)
 
@@ -76,18 +75,18 @@ def _source_digests() -> list[str]:
     return [file_digest(p) for p in (*graph_files, Path(config.__file__), Path(export.__file__))]
 
 
-def _export_and_probe(spec: GraphSpec, path: Path) -> list[Tensor]:
+def _export_and_probe(spec: GraphSpec, folder: Path) -> list[Tensor]:
     """Only torch's answers outlive this, so its model and the engine never share the card."""
     weights = spec.weights
     # On a GPU the tracer would follow that device's choice of kernels.
     on_cpu = replace(weights, placement=replace(weights.placement, device=torch.device("cpu")))
     module = spec.module(on_cpu)
-    export.export_onnx(spec, module, path)
-    return _probe(spec, module if weights == on_cpu else spec.module(weights))
+    export.export_onnx(spec, module, folder / GRAPH_FILE)
+    return probe(spec, module if weights == on_cpu else spec.module(weights))
 
 
 @torch.inference_mode()
-def _probe(spec: GraphSpec, graph: Graph) -> list[Tensor]:
+def probe(spec: GraphSpec, graph: Graph) -> list[Tensor]:
     device = spec.weights.placement.device
     outputs = spec.probe(lambda *inputs: graph(*(x.to(device) for x in inputs)))
     return [output.to("cpu", torch.float32) for output in outputs]

@@ -20,7 +20,8 @@ _ATTENTION_TOKENS = 14_000  # at which attention costs Wan as much as its weight
 def place(recipe: Recipe, backend: str, device: str) -> Placement:
     """`auto` is torch: an export takes minutes, and is not known to pay them back on a CPU."""
     precision = "fp32" if (recipe.precision, device) == ("auto", "cpu") else recipe.precision
-    return Placement.resolve("torch" if backend == "auto" else backend, device, precision)
+    backend = "torch" if backend in ("auto", "native") else backend  # which has no convolutions
+    return Placement.resolve(backend, device, precision)
 
 
 def load_generator(

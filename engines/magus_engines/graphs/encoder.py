@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from magus_engines.graphs.layers import LayerNorm, Weights
+from magus_engines.graphs.native import NativeEncoder
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
@@ -55,7 +56,9 @@ def encoder(
     *,
     is_causal: bool = False,
 ) -> nn.Module:
-    layers = (tower.under(f"encoder.layers.{index}.") for index in range(num_layers))
+    layers = [tower.under(f"encoder.layers.{index}.") for index in range(num_layers)]
+    if tower.placement.backend == "native":
+        return NativeEncoder(layers, num_heads, norm_eps, activation, is_causal)
     return nn.Sequential(*(_Block(w, num_heads, norm_eps, activation, is_causal) for w in layers))
 
 

@@ -1,6 +1,6 @@
 """The layers that the graphs share, and `Weights`, which makes them from a checkpoint."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from magus_engines.cache import EngineCache
 from magus_engines.checkpoint import CheckpointFiles
 from magus_engines.gptq import read_int4
 from magus_engines.graphs import linear
+from magus_engines.graphs.native import NativeLinear
 from magus_engines.placement import Placement
 
 C = TypeVar("C", bound=CheckpointFiles)
@@ -43,6 +44,8 @@ class Weights(Generic[C]):
     placement: Placement
     prefix: str = ""
     allows_coarse_int8: bool = False
+    # The native backend's products, by their first weight's name. Missing ones are added.
+    packed: dict[str, tuple[Tensor, ...]] = field(default_factory=dict, compare=False)
 
     def digest(self, cache: EngineCache) -> str:
         return self.checkpoint.digest(cache)
@@ -57,8 +60,13 @@ class Weights(Generic[C]):
         tensor = self.checkpoint.tensor(self.prefix + name)
         return tensor.to(self.placement.device, self.placement.dtype)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.checkpoint.shape(self.prefix + name)
+
     def linear(self, *names: str) -> nn.Module:
         """The named projections of one input, fused into one product."""
+        if self.placement.backend == "native":
+            return NativeLinear(self, names)
         has_bias = f"{names[0]}.bias" in self
         bias = torch.cat([self[f"{name}.bias"] for name in names]) if has_bias else None
         full_names, device = [self.prefix + name for name in names], self.placement.device
@@ -67,8 +75,7 @@ class Weights(Generic[C]):
         if self.placement.precision in ("int8", "int4"):  # GPTQ leaves towers and head unrounded
             weights = [self.checkpoint.tensor(f"{name}.weight") for name in full_names]
             if (self.placement.backend, device.type) == ("onnx", "cpu"):  # rounds activations too
-                precise = linear.precise_product_for_this_cpu()
-                product = linear.CoarseInt8Linear if self.allows_coarse_int8 else precise
+                product = linear.CoarseInt8Linear if self.allows_coarse_int8 else linear.Int8Linear
                 return linear.MixedInt8Linear(weights, bias, device, product)
             return linear.Int8Linear(weights, bias, device)
         return linear.Linear(torch.cat([self[f"{name}.weight"] for name in names]), bias)

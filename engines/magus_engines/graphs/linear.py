@@ -101,54 +101,6 @@ class CoarseInt8Linear(nn.Module):
         )
 
 
-class RowInt8Linear(nn.Module):
-    """One scale for each row of weights and each token, so one integer product of whole bytes.
-
-    Both sides are unsigned, which onnxruntime sums without saturating. A scale that wide needs
-    outliers spread over the whole row, and not only over their block.
-    """
-
-    def __init__(
-        self, weights: Sequence[Tensor], bias: Tensor | None, device: torch.device
-    ) -> None:
-        super().__init__()
-        width = weights[0].shape[1]
-        index = torch.arange(num_blocks := width // math.gcd(width, _MIXED_CHANNELS))
-        cosines = torch.cos(math.pi / num_blocks * (index[:, None] + 0.5) * (index + 0.5))
-        self.dct = nn.Buffer((cosines * math.sqrt(2 / num_blocks)).to(device))  # is orthogonal
-        weight = self._mix_blocks(torch.cat(list(weights)).to(device).float()).T
-        self.scales = nn.Buffer(weight.abs().amax(dim=0).clamp_min(1e-12) / 127)
-        codes = (weight / self.scales).round_().add_(_INT8_ZERO)
-        self.codes = nn.Buffer(codes.to(torch.uint8).contiguous())
-        self.zero = nn.Buffer(torch.tensor(_INT8_ZERO, dtype=torch.uint8, device=device))
-        self.bias = None if bias is None else nn.Buffer(bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self._mix_blocks(x)
-        if torch.onnx.is_in_onnx_export():
-            peaks = x.abs().amax(dim=-1, keepdim=True) + 1e-12  # the operator has one scale for all
-            product = peaks * torch.onnx.ops.symbolic(
-                "com.microsoft::DynamicQuantizeMatMul",
-                (x / peaks, self.codes, self.scales, self.zero),
-                dtype=x.dtype,
-                shape=(*x.shape[:-1], len(self.scales)),
-                version=1,
-            )
-        else:
-            product = x @ (self.codes.float() - _INT8_ZERO) * self.scales
-        return product if self.bias is None else product + self.bias
-
-    def _mix_blocks(self, x: Tensor) -> Tensor:
-        blocks = x.reshape(-1, len(self.dct), x.shape[-1] // len(self.dct))
-        return (self.dct @ blocks).reshape(x.shape)
-
-
-def precise_product_for_this_cpu() -> type[nn.Module]:
-    """On AVX-512 without VNNI, onnxruntime's blocks take twice as long as its whole rows."""
-    has = torch.cpu.get_capabilities().get
-    return RowInt8Linear if has("avx512_bw") and not has("avx512_vnni") else Int8Linear
-
-
 class MixedInt8Linear(nn.Module):
     """For a backend that rounds the activations too.
 

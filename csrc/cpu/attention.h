@@ -1,0 +1,175 @@
+// Attention of siblings over the slots that they share, in fp32 and with an online softmax.
+//
+// The lanes of a vector are queries, and keys and values are broadcast. So those are read where
+// they lie in the pool, once for a whole tile of queries, and the softmax never crosses lanes.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "linear.h"
+#include "simd.h"
+
+namespace magus::cpu {
+
+struct Heads {
+  int num_queries, num_kv, size;
+
+  int sharing() const { return num_queries / num_kv; }
+  int kv_width() const { return num_kv * size; }
+};
+
+// As `magus_engines.step.Group`. With no mask, all see all.
+struct Group {
+  std::span<const std::int32_t> rows, slots;
+  const bool* mask;  // (rows, slots + rows)
+};
+
+// Where one layer's attention reads and writes.
+struct AttentionLayer {
+  Matrix qkv, pool_keys, pool_values, out;
+};
+
+// Up to 64 queries of one group, each a (row, query head of the KV head). All layers share it.
+class QueryTile {
+ public:
+  static constexpr int kMaxVectors = kRegisters / 8;
+  static constexpr int kMaxQueries = kMaxVectors * kLanes;
+
+  QueryTile(const Group& group, Heads heads, int first_query) : heads_(heads) {
+    const int num_slots = group.slots.size(), num_rows = group.rows.size();
+    const int last_query = std::min(first_query + kMaxQueries, num_rows * heads.sharing());
+    const int num_keys = num_slots + num_rows;
+    std::vector<std::uint64_t> hidden_from(num_keys);
+    for (int query = first_query; query < last_query; ++query) {
+      const std::size_t row = query / heads.sharing();
+      for (int key = 0; group.mask && key < num_keys; ++key) {
+        hidden_from[key] |= std::uint64_t(!group.mask[row * num_keys + key]) << queries_.size();
+      }
+      queries_.push_back({group.rows[row], query % heads.sharing()});
+    }
+    for (int key = 0; key < num_keys; ++key) {
+      if (std::popcount(hidden_from[key]) == std::ssize(queries_)) continue;
+      const bool is_cached = key < num_slots;
+      const int index = is_cached ? group.slots[key] : group.rows[key - num_slots];
+      keys_.push_back({index, is_cached, hidden_from[key]});
+    }
+  }
+
+  template <int Vectors = kMaxVectors>
+  void attend(const AttentionLayer& layer, int kv_head) const {
+    if constexpr (Vectors > 1) {
+      if (std::ssize(queries_) <= (Vectors - 1) * kLanes)
+        return attend<Vectors - 1>(layer, kv_head);
+    }
+    using Lanes = Floats[Vectors];
+    const int size = heads_.size, num_queries = queries_.size(), num_keys = keys_.size();
+    const auto head_of = [&](int i) {
+      return (kv_head * heads_.sharing() + queries_[i].head) * size;
+    };
+
+    thread_local std::vector<Floats> scratch;
+    scratch.assign(2 * size * Vectors, Floats{});
+    Lanes *queries = reinterpret_cast<Lanes*>(scratch.data()), *attended = queries + size;
+    const float scale = std::numbers::log2e_v<float> / std::sqrt(float(size));
+    for (int i = 0; i < num_queries; ++i) {
+      const float* query = layer.qkv[queries_[i].row] + head_of(i);
+      for (int d = 0; d < size; ++d) queries[d][i / kLanes][i % kLanes] = query[d] * scale;
+    }
+
+    Lanes peaks, totals = {}, decays, scores[kBlockKeys];
+    std::fill_n(peaks, Vectors, splat(kHidden));
+    for (int first = 0; first < num_keys; first += kBlockKeys) {
+      const int count = std::min(kBlockKeys, num_keys - first);
+      const float *keys[kBlockKeys], *values[kBlockKeys];
+      for (int k = 0; k < kBlockKeys; ++k) {
+        std::tie(keys[k], values[k]) = locate(layer, first + k, kv_head);
+      }
+      constexpr int kKeysAtOnce = 8 * Vectors < kRegisters ? 8 : 6;
+      for (int k = 0; k < count; k += kKeysAtOnce) {
+        for (int i = k; i < k + kKeysAtOnce; ++i) prefetch(layer, first + i + kKeysAhead, kv_head);
+        std::memset(scores + k, 0, kKeysAtOnce * sizeof(Lanes));
+        add_products<kKeysAtOnce>(scores + k, size, queries,
+                                  [&](int i, int d) { return keys[k + i][d]; });
+      }
+
+      for (int v = 0; v < Vectors; ++v) {
+        Floats peak = peaks[v], total{};
+        for (int k = 0; k < count; ++k) {
+          if (const std::int32_t hidden_from = keys_[first + k].hidden_from >> v * kLanes) {
+            scores[k][v] = (1 << lane_numbers()) & hidden_from ? splat(kHidden) : scores[k][v];
+          }
+          peak = max(peak, scores[k][v]);
+        }
+        for (int k = 0; k < count; ++k) total += scores[k][v] = exp2(scores[k][v] - peak);
+        decays[v] = exp2(peaks[v] - peak);
+        peaks[v] = peak, totals[v] = totals[v] * decays[v] + total;
+        for (int d = 0; d < size; ++d) attended[d][v] *= decays[v];
+      }
+
+      constexpr int kAtOnce = 8 * Vectors < kRegisters ? 8 : 4;
+      int d = 0;
+      const auto value = [&](int i, int k) { return values[k][d + i]; };
+      for (; d + kAtOnce <= size; d += kAtOnce)
+        add_products<kAtOnce>(attended + d, count, scores, value);
+      for (; d < size; ++d) add_products<1>(attended + d, count, scores, value);
+    }
+
+    for (int i = 0; i < num_queries; ++i) {
+      float* out = layer.out[queries_[i].row] + head_of(i);
+      const float share = 1 / totals[i / kLanes][i % kLanes];
+      for (int d = 0; d < size; ++d) out[d] = attended[d][i / kLanes][i % kLanes] * share;
+    }
+  }
+
+ private:
+  static constexpr int kBlockKeys = 48;  // their scores stay in the L1 cache
+  static constexpr int kKeysAhead = 16;
+  static constexpr float kHidden = -1e30f;
+
+  struct Query {
+    int row, head;
+  };
+  struct Key {
+    int index;  // a slot of the pool, or a row of the step
+    bool is_cached;
+    std::uint64_t hidden_from;  // a bit for each query
+  };
+
+  // A key and its value. Past the end, the last ones stand in.
+  std::pair<const float*, const float*> locate(const AttentionLayer& layer, int i,
+                                               int kv_head) const {
+    const Key& key = keys_[std::min<std::size_t>(i, keys_.size() - 1)];
+    const int at = kv_head * heads_.size;
+    if (key.is_cached) return {layer.pool_keys[key.index] + at, layer.pool_values[key.index] + at};
+    const float* fresh = layer.qkv[key.index] + heads_.num_queries * heads_.size + at;
+    return {fresh, fresh + heads_.kv_width()};
+  }
+
+  [[gnu::always_inline]] void prefetch(const AttentionLayer& layer, int i, int kv_head) const {
+    const auto [key, value] = locate(layer, i, kv_head);
+    for (int d = 0; d < heads_.size; d += kLineBytes / sizeof(float)) {
+      __builtin_prefetch(key + d, 0, 2), __builtin_prefetch(value + d, 0, 2);
+    }
+  }
+
+  // out[i] += scalar(i, j) * lanes[j], summed over j.
+  template <int Rows, int Vectors, class Scalar>
+  static void add_products(Floats (*out)[Vectors], int depth, Floats (*lanes)[Vectors],
+                           Scalar scalar) {
+    Floats sums[Rows * Vectors];
+    MAGUS_UNROLL for (int i = 0; i < Rows * Vectors; ++i) sums[i] = out[i / Vectors][i % Vectors];
+    for (int j = 0; j < depth; ++j) {
+      MAGUS_UNROLL for (int i = 0; i < Rows * Vectors; ++i) {
+        sums[i] += scalar(i / Vectors, j) * lanes[j][i % Vectors];
+      }
+    }
+    MAGUS_UNROLL for (int i = 0; i < Rows * Vectors; ++i) out[i / Vectors][i % Vectors] = sums[i];
+  }
+
+  Heads heads_;
+  std::vector<Query> queries_;
+  std::vector<Key> keys_;  // those that any of the queries sees
+};
+
+}  // namespace magus::cpu

@@ -1,0 +1,249 @@
+// An 8-bit product, fused with the norm before it and the activation or residual after it.
+// magus_kernels/native.py packs its weights, explains the rotation, and has its twin.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+#include "simd.h"
+#include "team.h"
+
+namespace magus::cpu {
+
+constexpr int kPanelColumns = 32;  // outputs whose weights lie together
+constexpr int kPanelVectors = kPanelColumns / kLanes;
+constexpr int kTileRows = kRegisters == 32 ? 12 : 3;  // as many as leave the sums in registers
+
+struct Matrix {
+  float* data;
+  std::ptrdiff_t stride;
+
+  float* operator[](int row) const { return data + row * stride; }
+};
+
+// Room for a product's rounded input. A tile's rows are interleaved by cache lines, so that one
+// pointer reaches them all.
+class Rounded {
+ public:
+  void resize(int rows, int width) {
+    lines_per_row_ = width / kLineBytes;
+    lines_.resize(std::size_t(ceil_div(rows, kTileRows)) * kTileRows * lines_per_row_);
+    scales.resize(rows);
+  }
+
+  std::uint8_t* at(int row, int channel = 0) {
+    const std::size_t line = row / kTileRows * lines_per_row_ + channel / kLineBytes;
+    return lines_[line * kTileRows + row % kTileRows].codes + channel % kLineBytes;
+  }
+
+  std::vector<float> scales;
+
+ private:
+  struct alignas(kLineBytes) Line {
+    std::uint8_t codes[kLineBytes];
+  };
+  std::vector<Line> lines_;
+  std::size_t lines_per_row_ = 0;
+};
+
+enum class Norm { kNone, kRms, kLayer };
+
+// x * sigmoid(slope * x + cubic * x^3), which is SiLU and each form of GELU.
+struct Activation {
+  float slope = 0, cubic = 0;
+  bool is_gated = false;  // the first half of each panel gates the second
+
+  Floats operator()(Floats x) const {
+    const Floats exponent = -std::numbers::log2e_v<float> * x * (slope + cubic * x * x);
+    return x / (1 + exp2(min(splat(60), exponent)));
+  }
+};
+
+struct Linear {
+  int in_features, width, num_panels;  // `width` is the inputs, padded to whole cache lines
+  const float* gains;                  // (width)
+  const float* block_mixer;            // (blocks, blocks), with the scale of both transforms
+  const std::int8_t* codes;            // (panels, width / 4, kPanelColumns, 4)
+  const std::int32_t* offsets;         // the rest are (panels * kPanelColumns)
+  const float *scales, *bias;
+  Norm norm;
+  float norm_eps;
+  Activation activation;
+
+  int hadamard_size() const { return 1 << std::countr_zero(unsigned(width)); }
+  int out_width() const { return num_panels * kPanelColumns / (activation.is_gated ? 2 : 1); }
+
+  // `out` gets the product, or with `adds` gains it. It must have room for `out_width()` columns.
+  void run(Team& team, int rows, Matrix in, Rounded& rounded, Matrix out, bool adds = false) const {
+    team.for_each(rows, [&](int row) { round_row(in[row], rounded, row); });
+
+    // A block of rows stays in the L2 cache while all the weights stream past it.
+    const int num_tiles = ceil_div(rows, kTileRows);
+    const int num_blocks = ceil_div(rows, kBlockRows);
+    team.for_each(num_blocks * num_panels, [&](int item) {
+      const int block = item / num_panels, panel = item % num_panels;
+      const int first = block * num_tiles / num_blocks, last = (block + 1) * num_tiles / num_blocks;
+      // Between them, the tiles fetch the next panel. A lone one need not look so far ahead.
+      const int panel_bytes = width * kPanelColumns, count = last - first;
+      const std::int8_t* ahead = panel_at(panel) + (count == 1 ? kPrefetchBytes : panel_bytes);
+      for (int tile = first; tile < last; ++tile, ahead += panel_bytes / count) {
+        const int row = tile * kTileRows;
+        multiply<kTileRows>(
+            {rounded, row, rows - row, panel, ahead, kLineBytes / count, out, adds});
+      }
+    });
+  }
+
+ private:
+  static constexpr int kBlockRows = 144;
+  static constexpr int kPrefetchBytes = 4096;
+
+  struct Tile {
+    Rounded& in;
+    int first_row, rows_left, panel;
+    const std::int8_t* ahead;
+    int prefetch_step;
+    Matrix out;
+    bool adds;
+  };
+
+  const std::int8_t* panel_at(int panel) const {
+    return codes + std::ptrdiff_t(panel) * width * kPanelColumns;
+  }
+
+  void round_row(const float* in, Rounded& rounded, int row) const {
+    const int count = width / kLanes;
+    thread_local std::vector<Floats> scratch;
+    scratch.resize(std::max<std::size_t>(scratch.size(), 2 * count));
+    Floats *x = scratch.data(), *mixed = x + count;
+    std::fill(x + in_features / kLanes, x + count, Floats{});
+    std::memcpy(x, in, in_features * sizeof(float));
+
+    const float inverse_deviation = center(x);
+    for (int i = 0; i < count; ++i) x[i] *= load<Floats>(gains + i * kLanes);
+    rotate(x, mixed);
+
+    Floats peaks{};
+    for (int i = 0; i < count; ++i) peaks = max(peaks, max(mixed[i], -mixed[i]));
+    const float scale = max_of_lanes(peaks) / 127 + 1e-30f;
+    rounded.scales[row] = scale * inverse_deviation;
+    using Codes = std::uint8_t __attribute__((vector_size(kLanes)));
+    for (int i = 0; i < count; ++i) {
+      const Ints codes = nearest(mixed[i] * (1 / scale)) + 128;
+      store(rounded.at(row, i * kLanes), __builtin_convertvector(codes, Codes));
+    }
+  }
+
+  // Returns what is left of the norm: a factor.
+  float center(Floats* x) const {
+    if (norm == Norm::kNone) return 1;
+    const int count = width / kLanes;
+    Floats sums{}, squares{};
+    if (norm == Norm::kLayer) {
+      for (int i = 0; i < count; ++i) sums += x[i];
+    }
+    const float mean = sum_of_lanes(sums) / in_features;
+    for (int i = 0; i < count; ++i) {
+      x[i] = lane_numbers() + i * kLanes < in_features ? x[i] - mean : Floats{};
+      squares += x[i] * x[i];
+    }
+    return 1 / std::sqrt(sum_of_lanes(squares) / in_features + norm_eps);
+  }
+
+  // A fast Hadamard transform of each block, then a small dense one across the blocks.
+  void rotate(Floats* x, Floats* out) const {
+    const int count = width / kLanes, block = hadamard_size() / kLanes, num_blocks = count / block;
+    for (int i = 0; i < count; ++i) {
+      Floats value = x[i];
+      MAGUS_UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
+        const Floats signs = lane_numbers() & distance ? splat(-1) : splat(1);
+        value = value * signs + swap_lanes(value, distance);
+      }
+      x[i] = value;
+    }
+    for (int distance = 1; distance < block; distance *= 2) {
+      for (int start = 0; start < count; start += 2 * distance) {
+        for (int i = start; i < start + distance; ++i) {
+          const Floats a = x[i], b = x[i + distance];
+          x[i] = a + b, x[i + distance] = a - b;
+        }
+      }
+    }
+    constexpr int kTogether = kLineBytes / kLanes;  // the smallest block
+    for (int to = 0; to < num_blocks; ++to) {
+      for (int i = 0; i < block; i += kTogether) {
+        Floats sums[kTogether] = {};
+        for (int from = 0; from < num_blocks; ++from) {
+          const float weight = block_mixer[to * num_blocks + from];
+          MAGUS_UNROLL for (int j = 0; j < kTogether; ++j) sums[j] +=
+              weight * x[from * block + i + j];
+        }
+        MAGUS_UNROLL for (int j = 0; j < kTogether; ++j) out[to * block + i + j] = sums[j];
+      }
+    }
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] void multiply(const Tile& tile) const {
+    if constexpr (Rows > 1) {
+      if (tile.rows_left < Rows) return multiply<Rows - 1>(tile);
+    }
+    const int column = tile.panel * kPanelColumns;
+    Ints sums[Rows][kPanelVectors];
+    MAGUS_UNROLL for (int i = 0; i < Rows * kPanelVectors; ++i) {
+      sums[i / kPanelVectors][i % kPanelVectors] =
+          load<Ints>(offsets + column + i % kPanelVectors * kLanes);
+    }
+
+    const std::int8_t *weights = panel_at(tile.panel), *ahead = tile.ahead;
+    const std::uint8_t* inputs = tile.in.at(tile.first_row);
+    const std::ptrdiff_t prefetch_step = tile.prefetch_step;
+    for (int channel = 4; channel <= width; channel += 4) {
+      __builtin_prefetch(ahead, 0, 2);
+      __builtin_prefetch(ahead + prefetch_step, 0, 2);
+      MAGUS_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Bytes four = MAGUS_SIMD(set1_epi32)(load<std::int32_t>(inputs + r * kLineBytes));
+        MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          sums[r][v] = add_dot4(sums[r][v], four, load<Bytes>(weights + v * sizeof(Bytes)));
+        }
+      }
+      ahead += 2 * prefetch_step, weights += 4 * kPanelColumns;
+      inputs += channel % kLineBytes ? 4 : 4 + (kTileRows - 1) * kLineBytes;
+    }
+
+    Floats products[Rows][kPanelVectors];
+    MAGUS_UNROLL for (int r = 0; r < Rows; ++r) {
+      MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) products[r][v] = as_floats(sums[r][v]);
+    }
+    finish(tile, Rows, products);
+  }
+
+  [[gnu::noinline]] void finish(const Tile& tile, int rows,
+                                Floats (*products)[kPanelVectors]) const {
+    const int column = tile.panel * kPanelColumns;
+    const Activation activate = activation;
+    for (int r = 0; r < rows; ++r) {
+      const float row_scale = tile.in.scales[tile.first_row + r];
+      Floats y[kPanelVectors];
+      MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const int at = column + v * kLanes;
+        y[v] = products[r][v] * row_scale * load<Floats>(scales + at) + load<Floats>(bias + at);
+      }
+      float* out = tile.out[tile.first_row + r];
+      if (activate.is_gated) {
+        for (int v = 0; v < kPanelVectors / 2; ++v) {
+          store(out + column / 2 + v * kLanes, activate(y[v]) * y[v + kPanelVectors / 2]);
+        }
+        continue;
+      }
+      MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        float* to = out + column + v * kLanes;
+        store(to, tile.adds ? y[v] + load<Floats>(to) : activate.slope ? activate(y[v]) : y[v]);
+      }
+    }
+  }
+};
+
+}  // namespace magus::cpu

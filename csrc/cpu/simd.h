@@ -1,0 +1,97 @@
+// All that differs between instruction sets. The folder is compiled once for each.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace magus::cpu {
+
+#ifdef __AVX512BW__
+#define MAGUS_SIMD(name) _mm512_##name
+using Bytes = __m512i;
+constexpr int kRegisters = 32;
+#else
+#define MAGUS_SIMD(name) _mm256_##name
+using Bytes = __m256i;
+constexpr int kRegisters = 16;
+#endif
+
+#define MAGUS_UNROLL _Pragma("GCC unroll 24")  // which keeps an array of vectors in registers
+
+using Floats = float __attribute__((vector_size(sizeof(Bytes))));
+using Ints = std::int32_t __attribute__((vector_size(sizeof(Bytes))));
+constexpr int kLanes = sizeof(Floats) / sizeof(float);
+constexpr int kLineBytes = 64;
+
+template <class T>
+inline T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+inline void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+inline Floats splat(float x) { return MAGUS_SIMD(set1_ps)(x); }
+
+// Each lane gains the dot product of its 4 unsigned and 4 signed bytes. Without VNNI two products
+// are first added in 16 bits, so a pair of weights may not sum to more than 128.
+inline Ints add_dot4(Ints sums, Bytes activations, Bytes weights) {
+#ifdef __AVX512VNNI__
+  return Ints(_mm512_dpbusd_epi32(Bytes(sums), activations, weights));
+#else
+  const Bytes pairs = MAGUS_SIMD(maddubs_epi16)(activations, weights);
+  return sums + Ints(MAGUS_SIMD(madd_epi16)(pairs, MAGUS_SIMD(set1_epi16)(1)));
+#endif
+}
+
+inline Ints lane_numbers() {
+  Ints numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Lane i gets lane i ^ distance.
+inline Floats swap_lanes(Floats x, int distance) {
+#ifdef __AVX512BW__
+  return _mm512_permutexvar_ps(Bytes(lane_numbers() ^ distance), x);
+#else
+  return _mm256_permutevar8x32_ps(x, Bytes(lane_numbers() ^ distance));
+#endif
+}
+
+// Both return `b` if it is NaN, so that a broken model stays visible.
+inline Floats max(Floats a, Floats b) { return MAGUS_SIMD(max_ps)(a, b); }
+inline Floats min(Floats a, Floats b) { return MAGUS_SIMD(min_ps)(a, b); }
+inline Ints nearest(Floats x) { return Ints(MAGUS_SIMD(cvtps_epi32)(x)); }
+inline Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+inline float sum_of_lanes(Floats x) {
+  for (int distance = 1; distance < kLanes; distance *= 2) x += swap_lanes(x, distance);
+  return x[0];
+}
+
+inline float max_of_lanes(Floats x) {
+  for (int distance = 1; distance < kLanes; distance *= 2) x = max(x, swap_lanes(x, distance));
+  return x[0];
+}
+
+// 2^x within 3e-6, for x up to 127. It stops at 2^-60, far above the slow denormals.
+inline Floats exp2(Floats x) {
+  x = max(splat(-60), x);
+  const Ints whole = nearest(x);
+  const Floats f = x - as_floats(whole);
+  const Floats taylor =
+      1 + f * (0.69314718f +
+               f * (0.24022651f + f * (0.05550411f + f * (0.00961813f + f * 0.00133336f))));
+  return taylor * Floats((whole + 127) << 23);
+}
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+}  // namespace magus::cpu

@@ -1,0 +1,35 @@
+"""The native backend's decoder engine."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from magus_engines.backends import load_graph
+from magus_engines.cache import EngineCache
+from magus_engines.decoder import DecoderEngine
+from magus_engines.graphs.decoder import Decoder, decoder_spec
+from magus_engines.graphs.layers import Weights
+from magus_engines.graphs.native_decoder import NativeDecoderLayers
+from magus_engines.step import Step
+
+
+def _module(weights: Weights) -> nn.Module:
+    """On torch, it is what a build is checked against."""
+    return (NativeDecoderLayers if weights.placement.backend == "native" else Decoder)(weights)
+
+
+class NativeDecoder(DecoderEngine):
+    def __init__(
+        self, weights: Weights, pool_tokens: int, cache: EngineCache, resources: ExitStack
+    ) -> None:
+        spec = replace(decoder_spec(weights, pool_tokens, step_tokens=1), module=_module)
+        layers = load_graph(spec, cache, resources)
+        assert isinstance(layers, NativeDecoderLayers)
+        super().__init__(weights, pool_tokens)
+        self._layers = layers
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> Tensor:
+        return self._layers.run(step, self._pool)

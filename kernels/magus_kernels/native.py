@@ -1,0 +1,148 @@
+"""The C++ kernels for x86 processors (`csrc/cpu/`): their weights' format, and their twin.
+
+A product has one scale for each token and one for each output, so that it is a single run of
+integer dot products. A few channels of a trained model are far larger than the rest, and would
+cost all the others their precision. So both sides are first multiplied by one orthogonal matrix R,
+which spreads every channel over all of them: x W' = (x R) (W R)'.
+
+R is random signs, a Hadamard transform of each block (the largest power of two that divides the
+width), and a cosine transform across the blocks.
+"""
+
+import math
+from enum import IntEnum
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The best first, each with the features that it needs.
+_INSTRUCTION_SETS = {
+    "avx512_vnni": ("avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni"),
+    "avx512": ("avx512_bw", "avx512_dq", "avx512_vl"),
+    "avx2": ("avx2", "fma3"),
+}
+_LINE = 64  # inputs are padded to whole cache lines
+_PANEL = 32  # outputs whose weights lie together
+_PACKED_ROWS = 512  # at a time, so that they stay in the cache
+
+
+class Norm(IntEnum):
+    NONE, RMS, LAYER = range(3)
+
+
+class Activation(NamedTuple):
+    """x * sigmoid(slope * x + cubic * x^3). With no slope, there is none."""
+
+    slope: float = 0.0
+    cubic: float = 0.0
+    is_gated: bool = False  # the first half of the outputs, activated, multiplies the second
+
+
+IDENTITY, SWIGLU = Activation(), Activation(1.0, is_gated=True)
+_GELU = Activation(math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)
+# By Transformers' names. The two forms of GELU differ by at most 0.0005.
+ACTIVATIONS = {"gelu": _GELU, "gelu_pytorch_tanh": _GELU, "quick_gelu": Activation(1.702)}
+
+
+class Packed(NamedTuple):
+    gains: Tensor  # (width,): of the inputs, with R's signs
+    block_mixer: Tensor  # (blocks, blocks)
+    codes: Tensor  # int8 (panels, width / 4, 32, 4)
+    offsets: Tensor  # int32 (panels * 32,): undo the 128 that makes the inputs' codes unsigned
+    scales: Tensor
+    bias: Tensor
+
+
+@cache
+def instruction_sets() -> list[str]:
+    """Those that were built and that this processor has, the best first."""
+    has = torch.cpu.get_capabilities().get
+    return [
+        name
+        for name, features in _INSTRUCTION_SETS.items()
+        if all(map(has, features)) and find_spec(f"magus_kernels._{name}")
+    ]
+
+
+def kernels() -> ModuleType:
+    return import_module(f"magus_kernels._{instruction_sets()[0]}")
+
+
+def pack(weight: Tensor, bias: Tensor, gains: Tensor, is_gated: bool = False) -> Packed:
+    """For the product of `x * gains` with `weight` (outputs, inputs). All are float32."""
+    padding = -len(gains) % _LINE
+    order = _output_order(len(weight), is_gated)
+    is_real = order < len(weight)
+    order = order * is_real
+
+    # Rounding's noise goes with the lengths of both sides. Large weights hand half their size over.
+    lengths = weight.norm(dim=0).clamp_min(1e-12)
+    balance = (lengths / gains.abs().clamp_min(1e-3 * gains.abs().max() + 1e-12)).sqrt()
+    signs = torch.randint(2, gains.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    balance = balance / balance.median() * signs
+
+    codes, scales = [], []
+    for rows in order.split(_PACKED_ROWS):
+        mixed = rotate(F.pad(weight[rows] / balance, (0, padding)))
+        # Without VNNI, a pair of products with bytes of up to 255 is summed in 16 bits.
+        pairs = (mixed[:, ::2] + mixed[:, 1::2]).abs().amax(dim=1)
+        scales.append(torch.maximum(mixed.abs().amax(dim=1), pairs).clamp_min(1e-30) / 127)
+        codes.append((mixed / scales[-1][:, None]).round().to(torch.int8))
+    by_output = torch.cat(codes)
+    return Packed(
+        gains=F.pad(gains * balance, (0, padding)),
+        block_mixer=_block_mixer(len(gains) + padding),
+        codes=by_output.view(-1, _PANEL, by_output.shape[1] // 4, 4).transpose(1, 2).contiguous(),
+        offsets=-128 * by_output.sum(dim=1, dtype=torch.int32),
+        scales=torch.cat(scales) * is_real,
+        bias=bias[order] * is_real,
+    )
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Of (rows, width), all of R but the signs."""
+    mixer = _block_mixer(x.shape[1])
+    blocks = x.reshape(len(x), len(mixer), -1, _LINE) @ _hadamard(_LINE)
+    blocks = _hadamard(blocks.shape[2]) @ blocks
+    return (mixer @ blocks.flatten(2)).flatten(1)
+
+
+def linear_torch(x: Tensor, packed: Packed, norm: Norm, eps: float, then: Activation) -> Tensor:
+    """The twin of the kernel's product, down to its rounding and its padded outputs."""
+    if norm != Norm.NONE:
+        x = (F.rms_norm if norm == Norm.RMS else F.layer_norm)(x, x.shape[1:], eps=eps)
+    x = rotate(F.pad(x, (0, -x.shape[1] % _LINE)) * packed.gains)
+    steps = x.abs().amax(dim=1, keepdim=True) / 127 + 1e-30
+    weight = packed.codes.transpose(1, 2).reshape(-1, x.shape[1]).float()
+    y = (x / steps).round() @ weight.T * steps * packed.scales + packed.bias
+    gated: Tensor | int = 1
+    if then.is_gated:
+        y, gated = y.view(len(y), -1, 2, _PANEL // 2).transpose(1, 2).flatten(2).unbind(1)
+    return y * torch.sigmoid(then.slope * y + then.cubic * y**3) * gated if then.slope else y
+
+
+def _output_order(count: int, is_gated: bool) -> Tensor:
+    """Padded to whole panels with `count`. A gate shares its panel with what it multiplies."""
+    parts = torch.arange(count).view(2 if is_gated else 1, -1)
+    share = _PANEL // len(parts)
+    padded = F.pad(parts, (0, -parts.shape[1] % share), value=count)
+    return padded.view(len(parts), -1, share).transpose(0, 1).flatten()
+
+
+def _block_mixer(width: int) -> Tensor:
+    """A cosine transform, scaled so that it and the Hadamard transform keep lengths."""
+    index = torch.arange(num_blocks := width // (width & -width)) + 0.5
+    return torch.cos(math.pi / num_blocks * index[:, None] * index) * math.sqrt(2 / width)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2))
