@@ -31,7 +31,7 @@ def product(kernels, packed, x, norm=Norm.NONE, then=native.IDENTITY, num_thread
     return torch.from_numpy(linear(x.numpy(), num_threads))
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 3), (2, 960), (13, 100), (301, 256)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (3, 960), (13, 100), (301, 256)])
 @pytest.mark.parametrize(
     ("norm", "activation"),
     [(Norm.NONE, None), (Norm.RMS, "swiglu"), *((Norm.LAYER, name) for name in ACTIVATIONS)],
@@ -51,17 +51,21 @@ def test_a_product_equals_its_twin_and_is_close_to_fp32(kernels, rows, width, no
         want = (
             F.silu(want[:, :35]) * want[:, 35:] if then.is_gated else ACTIVATIONS[activation](want)
         )
-    assert relative_error(got[:, : want.shape[1]], want) < 0.02
+    assert relative_error(got[:, : want.shape[1]], want) < 0.03
     assert torch.equal(got[-1:], product(kernels, packed, x[-1:], norm, then, num_threads=1))
 
 
-def test_the_largest_codes_do_not_saturate(kernels):
-    """Weights and inputs that the rotation turns into all ones."""
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("pattern", [[1] * 64, [1, -1] * 32, [1, 1], [1, -1, 0, 0, 1, -1]])
+def test_the_largest_sums_do_not_overflow(kernels, pattern, sign):
+    """Weights and inputs that the rotation turns into the same pattern."""
     signs = native.pack(torch.ones(1, 64), torch.zeros(1), torch.ones(64)).gains
-    x = native.rotate(torch.ones(1, 64)) * signs + 1e-6
+    rotated = F.pad(torch.tensor([pattern], dtype=torch.float32), (0, 64 - len(pattern)))
+    x = native.rotate(rotated) * signs
     packed = native.pack(torch.cat([x, torch.eye(64) * 1e3]), torch.zeros(65), torch.ones(64))
-    assert packed.codes[0, :, 0].min() > 60
-    assert product(kernels, packed, x)[0, 0] == pytest.approx(64, rel=0.02)
+    assert torch.equal((packed.codes[0, :, 0].flatten() - 128.0).sign(), rotated[0])
+    got = product(kernels, packed, sign * x)[0, 0]
+    assert got == pytest.approx(sign * float(rotated.square().sum()), rel=0.03)
 
 
 def test_an_outlier_does_not_cost_the_other_channels_their_precision(kernels):

@@ -47,24 +47,28 @@ Matrix matrix(const Array<float>& array) {
   return {const_cast<float*>(array.data()), array.shape(1)};
 }
 
-BoundLinear make_linear(Array<float> gains, Array<float> block_mixer, Array<std::int8_t> codes,
-                        Indices offsets, Array<float> scales, Array<float> bias, int in_features,
-                        int norm, float norm_eps, std::tuple<float, float, bool> activation) {
+BoundLinear make_linear(Array<float> gains, Array<float> block_mixer, Array<std::uint8_t> codes,
+                        Array<float> scales, Array<float> bias, int in_features, int norm,
+                        float norm_eps, std::tuple<float, float, bool> activation) {
   const int width = ceil_div(in_features, kLineBytes) * kLineBytes, num_panels = codes.shape(0);
-  const Linear linear{in_features,        width,
-                      num_panels,         gains.data(),
-                      block_mixer.data(), codes.data(),
-                      offsets.data(),     scales.data(),
-                      bias.data(),        Norm(norm),
-                      norm_eps,           std::make_from_tuple<Activation>(activation)};
+  const Linear linear{in_features,
+                      width,
+                      num_panels,
+                      gains.data(),
+                      block_mixer.data(),
+                      codes.data(),
+                      scales.data(),
+                      bias.data(),
+                      Norm(norm),
+                      norm_eps,
+                      std::make_from_tuple<Activation>(activation)};
   const int num_blocks = width / linear.hadamard_size();
   require_shape(gains, {width}, "gains");
   require_shape(block_mixer, {num_blocks, num_blocks}, "block_mixer");
   require_shape(codes, {num_panels, width / 4, kPanelColumns, 4}, "codes");
-  for (const py::array& array : {py::array(offsets), py::array(scales), py::array(bias)}) {
-    require_shape(array, {num_panels * kPanelColumns}, "offsets, scales or bias");
-  }
-  return {linear, py::make_tuple(gains, block_mixer, codes, offsets, scales, bias)};
+  require_shape(scales, {num_panels * kPanelColumns}, "scales");
+  require_shape(bias, {num_panels * kPanelColumns}, "bias");
+  return {linear, py::make_tuple(gains, block_mixer, codes, scales, bias)};
 }
 
 Array<float> run_linear(const BoundLinear& linear, const Array<float>& x, int num_threads) {
@@ -146,8 +150,8 @@ Array<float> run_stack(BoundStack& stack, const Array<float>& x,
 PYBIND11_MODULE(MAGUS_MODULE, m) {
   using namespace magus::cpu;
   py::class_<BoundLinear>(m, "Linear", py::module_local())
-      .def(py::init(&make_linear), "gains"_a, "block_mixer"_a, "codes"_a, "offsets"_a, "scales"_a,
-           "bias"_a, "in_features"_a, "norm"_a, "norm_eps"_a, "activation"_a)
+      .def(py::init(&make_linear), "gains"_a, "block_mixer"_a, "codes"_a, "scales"_a, "bias"_a,
+           "in_features"_a, "norm"_a, "norm_eps"_a, "activation"_a)
       .def("__call__", &run_linear, "x"_a, "num_threads"_a);
   py::class_<BoundStack>(m, "Stack", py::module_local())
       .def(py::init(&make_stack), "layers"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a)

@@ -14,7 +14,9 @@ namespace magus::cpu {
 
 constexpr int kPanelColumns = 32;  // outputs whose weights lie together
 constexpr int kPanelVectors = kPanelColumns / kLanes;
-constexpr int kTileRows = kRegisters == 32 ? 12 : 3;  // as many as leave the sums in registers
+constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // as many as leave the sums in registers
+constexpr int kRunChannels = 32;                      // whose products are summed in 16 bits
+constexpr float kMaxInputLength = 158;                // see "Sums of 16 bits" in native.py
 
 struct Matrix {
   float* data;
@@ -23,29 +25,28 @@ struct Matrix {
   float* operator[](int row) const { return data + row * stride; }
 };
 
-// Room for a product's rounded input. A tile's rows are interleaved by cache lines, so that one
-// pointer reaches them all.
+// Room for a product's rounded input. A tile's rows are interleaved by runs, so that one pointer
+// reaches them all.
 class Rounded {
  public:
+  struct Run {
+    std::int8_t codes[kTileRows][kRunChannels];
+    std::int32_t starts[kTileRows];  // of its sums: they undo the 128 that makes weights unsigned
+  };
+
   void resize(int rows, int width) {
-    lines_per_row_ = width / kLineBytes;
-    lines_.resize(std::size_t(ceil_div(rows, kTileRows)) * kTileRows * lines_per_row_);
+    runs_per_row_ = width / kRunChannels;
+    runs_.resize(ceil_div(rows, kTileRows) * runs_per_row_);
     scales.resize(rows);
   }
 
-  std::uint8_t* at(int row, int channel = 0) {
-    const std::size_t line = row / kTileRows * lines_per_row_ + channel / kLineBytes;
-    return lines_[line * kTileRows + row % kTileRows].codes + channel % kLineBytes;
-  }
+  Run* runs_of(int row) { return &runs_[row / kTileRows * runs_per_row_]; }
 
   std::vector<float> scales;
 
  private:
-  struct alignas(kLineBytes) Line {
-    std::uint8_t codes[kLineBytes];
-  };
-  std::vector<Line> lines_;
-  std::size_t lines_per_row_ = 0;
+  std::vector<Run> runs_;
+  std::size_t runs_per_row_ = 0;
 };
 
 enum class Norm { kNone, kRms, kLayer };
@@ -65,9 +66,8 @@ struct Linear {
   int in_features, width, num_panels;  // `width` is the inputs, padded to whole cache lines
   const float* gains;                  // (width)
   const float* block_mixer;            // (blocks, blocks), with the scale of both transforms
-  const std::int8_t* codes;            // (panels, width / 4, kPanelColumns, 4)
-  const std::int32_t* offsets;         // the rest are (panels * kPanelColumns)
-  const float *scales, *bias;
+  const std::uint8_t* codes;           // (panels, width / 4, kPanelColumns, 4)
+  const float *scales, *bias;          // (panels * kPanelColumns)
   Norm norm;
   float norm_eps;
   Activation activation;
@@ -87,7 +87,8 @@ struct Linear {
       const int first = block * num_tiles / num_blocks, last = (block + 1) * num_tiles / num_blocks;
       // Between them, the tiles fetch the next panel. A lone one need not look so far ahead.
       const int panel_bytes = width * kPanelColumns, count = last - first;
-      const std::int8_t* ahead = panel_at(panel) + (count == 1 ? kPrefetchBytes : panel_bytes);
+      const std::uint8_t* ahead =
+          panel_at(panel) + (rows <= kOnePassRows ? kPrefetchBytes : panel_bytes);
       for (int tile = first; tile < last; ++tile, ahead += panel_bytes / count) {
         const int row = tile * kTileRows;
         multiply<kTileRows>(
@@ -98,18 +99,19 @@ struct Linear {
 
  private:
   static constexpr int kBlockRows = 144;
+  static constexpr int kOnePassRows = std::min(kTileRows, (kRegisters - 4) / kPanelVectors);
   static constexpr int kPrefetchBytes = 4096;
 
   struct Tile {
     Rounded& in;
     int first_row, rows_left, panel;
-    const std::int8_t* ahead;
+    const std::uint8_t* ahead;
     int prefetch_step;
     Matrix out;
     bool adds;
   };
 
-  const std::int8_t* panel_at(int panel) const {
+  const std::uint8_t* panel_at(int panel) const {
     return codes + std::ptrdiff_t(panel) * width * kPanelColumns;
   }
 
@@ -125,15 +127,49 @@ struct Linear {
     for (int i = 0; i < count; ++i) x[i] *= load<Floats>(gains + i * kLanes);
     rotate(x, mixed);
 
-    Floats peaks{};
-    for (int i = 0; i < count; ++i) peaks = max(peaks, max(mixed[i], -mixed[i]));
-    const float scale = max_of_lanes(peaks) / 127 + 1e-30f;
+    const float scale = step_of(mixed);
     rounded.scales[row] = scale * inverse_deviation;
-    using Codes = std::uint8_t __attribute__((vector_size(kLanes)));
-    for (int i = 0; i < count; ++i) {
-      const Ints codes = nearest(mixed[i] * (1 / scale)) + 128;
-      store(rounded.at(row, i * kLanes), __builtin_convertvector(codes, Codes));
+
+    using Codes = std::int8_t __attribute__((vector_size(kLanes)));
+    Rounded::Run* runs = rounded.runs_of(row);
+    const int own = row % kTileRows;
+    for (int run = 0, total = 0; run < width / kRunChannels; ++run) {
+      Ints sums{};
+      for (int i = 0; i < kRunChannels; i += kLanes, ++mixed) {
+        const Ints codes = nearest(*mixed * (1 / scale));
+        store(runs[run].codes[own] + i, __builtin_convertvector(codes, Codes));
+        sums += codes;
+      }
+      const Ints starts = nearest(-128 * sum_by_half(as_floats(sums)));
+      if constexpr (kHasWideSums) {
+        runs->starts[own] = total += starts[0] + starts[2];
+      } else {
+        runs[run].starts[own] = (starts[0] & 0xFFFF) | starts[2] << 16;
+      }
     }
+  }
+
+  // Lanes 0 and 2 get the sums over the channels that go into each half of a 32-bit sum.
+  static Floats sum_by_half(Floats x) {
+    x += swap_lanes(x, 1);
+    for (int distance = 4; distance < kLanes; distance *= 2) x += swap_lanes(x, distance);
+    return x;
+  }
+
+  // The finest with which no sum of 16 bits can overflow.
+  float step_of(const Floats* x) const {
+    Floats peaks{}, longest{};
+    for (int run = 0; run < width / kRunChannels; ++run) {
+      Floats squares{};
+      for (int i = 0; i < kRunChannels; i += kLanes, ++x) {
+        const Floats pairs = *x + swap_lanes(*x, 1);
+        peaks = max(peaks, max(max(*x, -*x), max(pairs, -pairs)));
+        squares += *x * *x;
+      }
+      longest = max(longest, sum_by_half(squares));
+    }
+    const float for_runs = std::sqrt(max_of_lanes(longest)) / kMaxInputLength;
+    return std::max(max_of_lanes(peaks) / 127, for_runs) + 1e-30f;
   }
 
   // Returns what is left of the norm: a factor.
@@ -190,38 +226,44 @@ struct Linear {
     if constexpr (Rows > 1) {
       if (tile.rows_left < Rows) return multiply<Rows - 1>(tile);
     }
-    const int column = tile.panel * kPanelColumns;
-    Ints sums[Rows][kPanelVectors];
-    MAGUS_UNROLL for (int i = 0; i < Rows * kPanelVectors; ++i) {
-      sums[i / kPanelVectors][i % kPanelVectors] =
-          load<Ints>(offsets + column + i % kPanelVectors * kLanes);
-    }
-
-    const std::int8_t *weights = panel_at(tile.panel), *ahead = tile.ahead;
-    const std::uint8_t* inputs = tile.in.at(tile.first_row);
+    // More rows leave registers for only a part of the panel at a time.
+    constexpr int kVectors = Rows <= kOnePassRows ? kPanelVectors : 2;
+    constexpr int kLines = kVectors * sizeof(Bytes) / kLineBytes;
+    const std::uint8_t* ahead = tile.ahead;
     const std::ptrdiff_t prefetch_step = tile.prefetch_step;
-    for (int channel = 4; channel <= width; channel += 4) {
-      __builtin_prefetch(ahead, 0, 2);
-      __builtin_prefetch(ahead + prefetch_step, 0, 2);
-      MAGUS_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Bytes four = MAGUS_SIMD(set1_epi32)(load<std::int32_t>(inputs + r * kLineBytes));
-        MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          sums[r][v] = add_dot4(sums[r][v], four, load<Bytes>(weights + v * sizeof(Bytes)));
-        }
-      }
-      ahead += 2 * prefetch_step, weights += 4 * kPanelColumns;
-      inputs += channel % kLineBytes ? 4 : 4 + (kTileRows - 1) * kLineBytes;
-    }
+    const Rounded::Run *first = tile.in.runs_of(tile.first_row),
+                       *end = first + width / kRunChannels;
 
-    Floats products[Rows][kPanelVectors];
-    MAGUS_UNROLL for (int r = 0; r < Rows; ++r) {
-      MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) products[r][v] = as_floats(sums[r][v]);
+    Ints totals[Rows][kPanelVectors] = {};
+    for (int part = 0; part < kPanelVectors; part += kVectors) {
+      const std::uint8_t* weights = panel_at(tile.panel) + part * sizeof(Bytes);
+      for (const Rounded::Run* run = first; run < end;) {
+        Ints sums[Rows * kVectors];
+        MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
+          sums[i] = Ints(splat_word(run->starts + i / kVectors));
+        }
+        do {
+          _Pragma("GCC unroll 2") for (int channel = 0; channel < kRunChannels; channel += 4) {
+            MAGUS_UNROLL for (int i = 0; i < kLines; ++i, ahead += prefetch_step) {
+              __builtin_prefetch(ahead, 0, 2);
+            }
+            MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
+              const Bytes column = load<Bytes>(weights + i % kVectors * sizeof(Bytes));
+              sums[i] = add_dot4(sums[i], column, splat_word(run->codes[i / kVectors] + channel));
+            }
+            weights += 4 * kPanelColumns;
+          }
+        } while (++run < end && kHasWideSums);
+        MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
+          totals[i / kVectors][part + i % kVectors] += widen(sums[i]);
+        }
+        asm("" : "+m"(totals));  // the registers are for the sums
+      }
     }
-    finish(tile, Rows, products);
+    finish(tile, Rows, totals);
   }
 
-  [[gnu::noinline]] void finish(const Tile& tile, int rows,
-                                Floats (*products)[kPanelVectors]) const {
+  [[gnu::noinline]] void finish(const Tile& tile, int rows, Ints (*products)[kPanelVectors]) const {
     const int column = tile.panel * kPanelColumns;
     const Activation activate = activation;
     for (int r = 0; r < rows; ++r) {
@@ -229,7 +271,8 @@ struct Linear {
       Floats y[kPanelVectors];
       MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const int at = column + v * kLanes;
-        y[v] = products[r][v] * row_scale * load<Floats>(scales + at) + load<Floats>(bias + at);
+        y[v] = as_floats(products[r][v]) * row_scale * load<Floats>(scales + at) +
+               load<Floats>(bias + at);
       }
       float* out = tile.out[tile.first_row + r];
       if (activate.is_gated) {

@@ -38,17 +38,27 @@ inline void store(void* to, T value) {
 }
 
 inline Floats splat(float x) { return MAGUS_SIMD(set1_ps)(x); }
+inline Bytes splat_word(const void* from) { return MAGUS_SIMD(set1_epi32)(load<int>(from)); }
 
-// Each lane gains the dot product of its 4 unsigned and 4 signed bytes. Without VNNI two products
-// are first added in 16 bits, so a pair of weights may not sum to more than 128.
-inline Ints add_dot4(Ints sums, Bytes activations, Bytes weights) {
+// Each lane gains the dot product of its 4 unsigned and 4 signed bytes. Without VNNI it holds that
+// as two sums of 16 bits until they are widened, which saves every other multiplication.
 #ifdef __AVX512VNNI__
-  return Ints(_mm512_dpbusd_epi32(Bytes(sums), activations, weights));
-#else
-  const Bytes pairs = MAGUS_SIMD(maddubs_epi16)(activations, weights);
-  return sums + Ints(MAGUS_SIMD(madd_epi16)(pairs, MAGUS_SIMD(set1_epi16)(1)));
-#endif
+constexpr bool kHasWideSums = true;
+inline Ints add_dot4(Ints sums, Bytes weights, Bytes inputs) {
+  return Ints(_mm512_dpbusd_epi32(Bytes(sums), weights, inputs));
 }
+inline Ints widen(Ints sums) { return sums; }
+#else
+constexpr bool kHasWideSums = false;
+inline Ints add_dot4(Ints sums, Bytes weights, Bytes inputs) {
+  // From the intrinsic, GCC makes a copy of each sum, and reorders them until they spill.
+  asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(MAGUS_SIMD(maddubs_epi16)(weights, inputs)));
+  return sums;
+}
+inline Ints widen(Ints sums) {
+  return Ints(MAGUS_SIMD(madd_epi16)(Bytes(sums), MAGUS_SIMD(set1_epi16)(1)));
+}
+#endif
 
 inline Ints lane_numbers() {
   Ints numbers;

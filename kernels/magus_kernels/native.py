@@ -7,6 +7,11 @@ which spreads every channel over all of them: x W' = (x R) (W R)'.
 
 R is random signs, a Hadamard transform of each block (the largest power of two that divides the
 width), and a cosine transform across the blocks.
+
+Sums of 16 bits. Without VNNI, 16 products of a run of 32 channels are added in 16 bits before they
+are widened. By Cauchy and Schwarz that sum is at most the product of the two sides' lengths, which
+the scales keep to 204 and 160, rounding included. One instruction also saturates on a pair of
+products, so a pair of inputs may not sum to more than 128. Every processor gets the same integers.
 """
 
 import math
@@ -29,6 +34,8 @@ _INSTRUCTION_SETS = {
 }
 _LINE = 64  # inputs are padded to whole cache lines
 _PANEL = 32  # outputs whose weights lie together
+_RUN = 32
+_MAX_WEIGHT_LENGTH, _MAX_INPUT_LENGTH = 202, 158  # rounding 16 numbers adds at most 2
 _PACKED_ROWS = 512  # at a time, so that they stay in the cache
 
 
@@ -53,9 +60,8 @@ ACTIVATIONS = {"gelu": _GELU, "gelu_pytorch_tanh": _GELU, "quick_gelu": Activati
 class Packed(NamedTuple):
     gains: Tensor  # (width,): of the inputs, with R's signs
     block_mixer: Tensor  # (blocks, blocks)
-    codes: Tensor  # int8 (panels, width / 4, 32, 4)
-    offsets: Tensor  # int32 (panels * 32,): undo the 128 that makes the inputs' codes unsigned
-    scales: Tensor
+    codes: Tensor  # uint8 (panels, width / 4, 32, 4), where 128 is zero
+    scales: Tensor  # (panels * 32,)
     bias: Tensor
 
 
@@ -90,16 +96,13 @@ def pack(weight: Tensor, bias: Tensor, gains: Tensor, is_gated: bool = False) ->
     codes, scales = [], []
     for rows in order.split(_PACKED_ROWS):
         mixed = rotate(F.pad(weight[rows] / balance, (0, padding)))
-        # Without VNNI, a pair of products with bytes of up to 255 is summed in 16 bits.
-        pairs = (mixed[:, ::2] + mixed[:, 1::2]).abs().amax(dim=1)
-        scales.append(torch.maximum(mixed.abs().amax(dim=1), pairs).clamp_min(1e-30) / 127)
-        codes.append((mixed / scales[-1][:, None]).round().to(torch.int8))
+        scales.append(_steps(mixed, _MAX_WEIGHT_LENGTH))
+        codes.append(((mixed / scales[-1][:, None]).round() + 128).to(torch.uint8))
     by_output = torch.cat(codes)
     return Packed(
         gains=F.pad(gains * balance, (0, padding)),
         block_mixer=_block_mixer(len(gains) + padding),
         codes=by_output.view(-1, _PANEL, by_output.shape[1] // 4, 4).transpose(1, 2).contiguous(),
-        offsets=-128 * by_output.sum(dim=1, dtype=torch.int32),
         scales=torch.cat(scales) * is_real,
         bias=bias[order] * is_real,
     )
@@ -118,13 +121,21 @@ def linear_torch(x: Tensor, packed: Packed, norm: Norm, eps: float, then: Activa
     if norm != Norm.NONE:
         x = (F.rms_norm if norm == Norm.RMS else F.layer_norm)(x, x.shape[1:], eps=eps)
     x = rotate(F.pad(x, (0, -x.shape[1] % _LINE)) * packed.gains)
-    steps = x.abs().amax(dim=1, keepdim=True) / 127 + 1e-30
-    weight = packed.codes.transpose(1, 2).reshape(-1, x.shape[1]).float()
+    pairs = (x[:, ::2] + x[:, 1::2]).abs().amax(dim=1)
+    steps = torch.maximum(_steps(x, _MAX_INPUT_LENGTH), pairs / 127)[:, None]
+    weight = packed.codes.transpose(1, 2).reshape(-1, x.shape[1]).float() - 128
     y = (x / steps).round() @ weight.T * steps * packed.scales + packed.bias
     gated: Tensor | int = 1
     if then.is_gated:
         y, gated = y.view(len(y), -1, 2, _PANEL // 2).transpose(1, 2).flatten(2).unbind(1)
     return y * torch.sigmoid(then.slope * y + then.cubic * y**3) * gated if then.slope else y
+
+
+def _steps(x: Tensor, max_length: float) -> Tensor:
+    """For each row, the finest with which its codes fit a byte and its sums 16 bits."""
+    squares = x.view(len(x), -1, _RUN // 4, 4).square().sum(dim=2)
+    longest = (squares[..., ::2] + squares[..., 1::2]).amax(dim=(1, 2)).sqrt()
+    return torch.maximum(x.abs().amax(dim=1) / 127, longest / max_length) + 1e-30
 
 
 def _output_order(count: int, is_gated: bool) -> Tensor:
