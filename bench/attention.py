@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.timing import bandwidth_gb_s, device_ms
+from magus.benchmark.hardware import bandwidth_gb_s, device_ms
 from magus_kernels.attention import Work, attend, attend_torch
 from magus_kernels.attention_plan import Tiling, plan_work
 from magus_kernels.attention_prefill import attend_causally

@@ -9,7 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from bench.standard_search import OPTIONS, QUESTION
+from magus.benchmark.local import MAXRSS_BYTES
+from magus.benchmark.workloads import QUESTION, STANDARD_SEARCH
 
 # A child's peak starts at its parent's size, so a small process stands between.
 _MEASURE = """
@@ -17,7 +18,6 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
-_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 # With the picture, this nearly fills the context window and the KV pool.
 _LONG_QUESTION = "The house has a red roof. " * 1120 + QUESTION
 
@@ -25,7 +25,7 @@ _LONG_QUESTION = "The house has a red roof. " * 1120 + QUESTION
 def peak_gib(*arguments: object) -> float:
     magus = [sys.executable, "-m", "magus", *map(str, arguments)]
     output = subprocess.check_output([sys.executable, "-c", _MEASURE, *magus])
-    return int(output) * _MAXRSS_BYTES / 2**30
+    return int(output) * MAXRSS_BYTES / 2**30
 
 
 def _batch_peak_gib(photos: Sequence[Path], questions: Path, *flags: str) -> float:
@@ -40,7 +40,7 @@ def _batch_peak_gib(photos: Sequence[Path], questions: Path, *flags: str) -> flo
 def measure(photos: Sequence[Path], scratch: Path) -> dict[str, Any]:
     search = [
         f"--{name.replace('_', '-')}={','.join(value) if isinstance(value, list) else value}"
-        for name, value in OPTIONS.items()
+        for name, value in STANDARD_SEARCH.items()
     ]
     large = [scratch / f"large{i}.jpg" for i in range(8)]
     for photo, path in zip(photos, large, strict=False):

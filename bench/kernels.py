@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.timing import bandwidth_gb_s, device_ms
+from magus.benchmark.hardware import bandwidth_gb_s, device_ms
 from magus_kernels.confidence import NO_MASK, NO_TOKEN, Picks, pick_tokens, pick_tokens_torch
 from magus_kernels.norm import add_rms_norm, add_rms_norm_torch
 from magus_kernels.quantized_matmul import (

@@ -14,25 +14,12 @@ from torch import Tensor
 
 from bench.reference import Reference
 from bench.report import seconds
-from magus.profile import SearchOptions
+from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS, QUESTION, STANDARD_SEARCH
 from magus.result import Result
 from magus.service import Service
 from magus_runtime.calls import Choice, Generation
 from magus_runtime.model import Request
 from magus_runtime.prompt import Prompt
-
-QUESTION = "Is there a dog in the image?"
-ADVICE_TOKENS = 48
-EXPERTS = ["text_logic_vision_expert", "general_vision_expert", "cultural_vision_expert"]
-OPTIONS = SearchOptions(
-    task="answer",
-    threshold=1,
-    expansion="all",
-    beam=3,
-    depth=2,
-    advice_tokens=ADVICE_TOKENS,
-    actions=EXPERTS,
-)
 
 
 class Recorded(NamedTuple):
@@ -41,13 +28,12 @@ class Recorded(NamedTuple):
 
 
 class _Recorder(Request):
-    """Notes each call for the peer to repeat, and forces advice to its full length."""
+    """Notes each call for the peer to repeat."""
 
     calls: list[Recorded]
 
     async def generate(self, prompt: Prompt, *args: Any, **options: Any) -> Generation:
         self.calls.append(Recorded(prompt, generates=True))
-        options["ignore_end"] = True
         return await super().generate(prompt, *args, **options)
 
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice:
@@ -56,9 +42,9 @@ class _Recorder(Request):
 
 
 def search(service: Service, photo: Path) -> tuple[Result, list[Recorded]]:
-    job = service.prepare(QUESTION, photo, None, service.settings(OPTIONS))
+    job = service.prepare(QUESTION, photo, None, service.settings(STANDARD_SEARCH))
     job.request = recorder = _Recorder(job.model)
-    recorder.calls = []
+    recorder.calls, recorder.ignores_end = [], True
     return asyncio.run(job.run()), recorder.calls
 
 

@@ -24,11 +24,12 @@ class Journal:
         self.spans: list[Span] = []
         self.is_cut_off = False  # an answer, by a limit on tokens
         self.listener: Listener = lambda name, fields: None
+        self.paused_s = 0.0
         self._started_at = time.perf_counter()
 
     @property
     def elapsed_s(self) -> float:
-        return time.perf_counter() - self._started_at
+        return time.perf_counter() - self._started_at - self.paused_s
 
     def warn(self, *warnings: str) -> None:
         self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
@@ -49,4 +50,4 @@ class Journal:
         """For time that counts neither in the request's usage nor to its deadline."""
         start_s = self.elapsed_s
         yield
-        self._started_at += self.elapsed_s - start_s
+        self.paused_s += self.elapsed_s - start_s

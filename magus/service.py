@@ -182,6 +182,7 @@ class Service:
             step_tokens=runtime.step_tokens,
             encoder_cache_mib=runtime.encoder_cache_mib,
             prefix_cache=runtime.prefix_cache,
+            batching=runtime.batching,
         )
         checkpoint = Checkpoint.open(profile.model.name)
         require_precision(checkpoint, self.placement.precision)

@@ -268,14 +268,3 @@ def test_what_cannot_be_done_is_refused_with_its_cause(server, fields, cause, st
     response = server.http.post("/v1/chat/completions", content=body, headers=headers)
     assert (response.status_code, cause in response.text) == (400, True), response.text
     assert list(response.json()["error"]) == ["message", "type", "param", "code"]
-
-
-def test_the_load_generator_reports_what_it_sent(server, run_magus, photos):
-    flags = ["--clients", 1, "--clients", 3, "--requests", 2, "--tokens", 5, "-i", photos[1]]
-    status, out, _ = run_magus("bench", "--url", server.url, *flags, "--json")
-    report = json.loads(out)
-    assert (status, [run["finished"] for run in report["runs"]]) == (0, [2, 6])
-    assert list(report["images"]) == ["new_s", "seen_s"]
-    assert len(run_magus("bench", "--url", f"{server.url}/v1/", *flags)[1].splitlines()) == 4
-    status, _, err = run_magus("bench", "--url", server.url, "--model", "gpt")
-    assert (status, "there is no model" in err) == (2, True)

@@ -1,6 +1,5 @@
 """The server under load, under faults, and at its start and end."""
 
-import asyncio
 import itertools
 import signal
 import threading
@@ -15,7 +14,8 @@ import torch
 
 from bench.serving import soak
 from bench.serving.launch import launched, metric, wait_for
-from magus import load
+from bench.serving.speed import under_load
+from magus.benchmark.workloads import Load, Plan
 from magus.service import Service
 from magus_runtime import precedence
 from tests.serving import BASE, served, text_of, user
@@ -84,8 +84,8 @@ def test_requests_that_outlast_the_drain_get_a_clean_error(profile):
 
 def test_all_share_a_batch_and_finish_in_a_small_pool(profile):
     with served(profile(kv_pool_tokens=50 * 40 // 4)) as server:
-        target, shape = load.Target(server.url, "magus-base"), load.Shape(1, 24, 16)
-        (run,) = asyncio.run(load.measure(target, [50], shape))["runs"]
+        plan = Plan(workload="decode", loads=[Load(50, clients=50)], tokens=24, prompt_words=16)
+        (run,) = under_load(server.url, plan)["warm"]
         assert (run["finished"], run["failures"]) == (50, {})
         assert max(server.service.model().loop.steps_by_size) > 4
         assert metric(server.url, "magus_generated_tokens_total") == 51 * 24

@@ -13,7 +13,8 @@ import torch
 from bench import attention, kernels, random_omni, report, sample_picture, standard_search
 from bench.gpu import checks, decode, targets
 from bench.gpu.peer import OmniPeer
-from bench.timing import bandwidth_gb_s
+from magus.benchmark.hardware import bandwidth_gb_s
+from magus.benchmark.meter import bytes_per_step
 from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.checkpoint import Checkpoint
@@ -73,7 +74,7 @@ def _decode(run: Run, precision: str | None = None) -> Figures:
     with closing(run.service(precision)) as service:
         model = service.model()
         step_ms = run.step_ms(decode.branches(model, 1, decode.SHORT_PROMPT_TOKENS), 128)
-        gb = decode.bytes_per_step(Checkpoint.open(str(run.folder)), service.placement) / 1e9
+        gb = bytes_per_step(Checkpoint.open(str(run.folder)), service.placement) / 1e9
         yield {
             "runs_on": str(service.placement),
             "step_ms": step_ms,

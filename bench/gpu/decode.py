@@ -10,9 +10,6 @@ import torch
 
 from bench.gpu.peer import OmniPeer
 from bench.report import seconds
-from magus_engines.checkpoint import Checkpoint
-from magus_engines.placement import Placement
-from magus_runtime.budget import weight_bytes
 from magus_runtime.model import LocalModel
 from magus_runtime.prompt import Message, Prompt
 
@@ -45,10 +42,3 @@ def branches(model: LocalModel, count: int, prefix_tokens: int) -> Callable[[int
 def peer_branch(peer: OmniPeer, **options: Any) -> Callable[[int], object]:
     inputs = {"input_ids": torch.arange(SHORT_PROMPT_TOKENS)[None]}
     return lambda num_tokens: peer.generate(inputs, num_tokens, exact=True, **options)
-
-
-def bytes_per_step(checkpoint: Checkpoint, placement: Placement) -> int:
-    """The decoder's layers and head. Of the embedding table, a step reads one row."""
-    parts = (f"{checkpoint.config.decoder.weight_prefix}layers.", "lm_head.")
-    shapes = checkpoint.tensor_shapes()
-    return weight_bytes({k: v for k, v in shapes.items() if k.startswith(parts)}, placement)

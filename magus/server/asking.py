@@ -29,7 +29,8 @@ async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
         async with gateway.turn(len(body.media)) as visit:
             attachments = visit.attachments
             media = [await attachments.add(s, f"media.{i}") for i, s in enumerate(body.media)]
-            order = Search(body.question, media, attachments.folder, options, body.choices)
+            given = body.question, media, attachments.folder, options, body.choices
+            order = Search(*given, ignore_end=body.ignore_eos)
             reply = await visit.search(order, lambda name, it: send(event(it, name)), request)
         del reply["is_cut_off"]
         send(event(reply, "result"))

@@ -156,6 +156,7 @@ class AskBody(PlanFields):
     ignored = ("user",)
     question: Text
     media: list[Text] = Field([], max_length=_MAX_PARTS)
+    ignore_eos: bool = False
 
 
 def _as_list(stop: object) -> object:

@@ -39,6 +39,7 @@ class Search:
     labels: Sequence[str] = ()  # the text before each of `media`, where text and media alternate
     sampling: dict[str, Any] = field(default_factory=dict)  # search settings that are no options
     schema: dict[str, Any] | None = None
+    ignore_end: bool = False
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ class Worker:
             service.model().constraints.json(order.schema)  # refused now, not after the search
         given = order.text, order.media, order.choices, settings, Outputs(order.folder)
         job = await asyncio.to_thread(service.prepare, *given, order.history, order.labels)
-        job.journal.listener = listener
+        job.journal.listener, job.request.ignores_end = listener, order.ignore_end
         result = await job.run()
         if order.schema is not None and not settings.plan_only:
             result = await _as_json(job, result, order.schema)

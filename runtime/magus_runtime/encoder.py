@@ -1,7 +1,8 @@
 """The towers behind their cache: a piece of media is encoded once, whoever asks about it."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class MediaEncoder:
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
         self.size_bytes = 0
         self.num_encoded = 0
+        self.around_tower: Callable[[list[Piece]], AbstractContextManager[object]] = nullcontext
 
     def is_ready(self, span: Span) -> bool:
         return span.embeddings is not None or span.piece.digest in self._cache
@@ -38,7 +40,9 @@ class MediaEncoder:
         """Gives each span its piece's embeddings, encoding those that are missing."""
         missing = {span.piece.digest: span.piece for span in spans if not self.is_ready(span)}
         for tower, pieces in self._batches(list(missing.values())):
-            (encoded,) = tower.graph(*self._processor.tower_inputs(pieces, self._placement))
+            inputs = self._processor.tower_inputs(pieces, self._placement)
+            with self.around_tower(pieces):
+                (encoded,) = tower.graph(*inputs)
             self.num_encoded += len(pieces)
             for piece, padded in zip(pieces, encoded, strict=True):
                 embeddings = padded[: piece.num_tokens].clone()  # a view would keep the batch alive

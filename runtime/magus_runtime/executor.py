@@ -1,6 +1,8 @@
 """Carries out a planned step: embeddings in, one pass of the decoder, picked tokens out."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 
 import numpy as np
@@ -27,12 +29,15 @@ class Executor:
     ) -> None:
         self.decoder, self.encoder = decoder, encoder
         self._grouper = Grouper(pool_tokens)
+        self.around_decoder: Callable[[Plan], AbstractContextManager[object]] = nullcontext
 
     @torch.inference_mode()
     def run(self, plan: Plan, picks: dict[AnyCall, list[Pick]]) -> dict[AnyCall, Outcome]:
         last_rows = np.array([plan.row_of_slot[call.tip] for call in picks], np.int32)
         logit_rows, row_of_call = np.unique(last_rows, return_inverse=True)
-        logits = self.decoder.run(self._step(plan, logit_rows))
+        step = self._step(plan, logit_rows)
+        with self.around_decoder(plan):
+            logits = self.decoder.run(step)
         if not picks:
             return {}
 

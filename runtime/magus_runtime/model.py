@@ -57,6 +57,7 @@ class ModelOptions:
     step_tokens: int
     encoder_cache_mib: int
     prefix_cache: bool
+    batching: bool = True
 
 
 class LocalModel:
@@ -99,6 +100,7 @@ class LocalModel:
                 options.step_tokens,
                 _STEP_PIECES[placement.device.type],
                 is_encoded=lambda span: encoder is not None and encoder.is_ready(span),
+                batching=options.batching,
             )
             executor = Executor(decoder, encoder, options.kv_pool_tokens)
             self.loop = StepLoop(scheduler, executor, precedence or Precedence())
@@ -156,6 +158,7 @@ class Request:
         self._model = model
         self.account = Account()
         self.backends = dict(model.backends)
+        self.ignores_end = False  # as `ignore_end` does, for all of its calls
 
     def playing(self, role: Role) -> Player:
         """This, unless the profile gives the role to a remote model."""
@@ -187,8 +190,10 @@ class Request:
             constraint = model.constraints.json(schema)
         elif until:
             constraint = model.constraints.until(until)
+        elif ignore_end or self.ignores_end:
+            constraint = model.constraints.endless()
         else:
-            constraint = model.constraints.endless() if ignore_end else Constraint()
+            constraint = Constraint()
         sampling = (temperature if temperature >= _MIN_TEMPERATURE else 0), seed, top_p
         return await self._run(
             GenerateCall(

@@ -163,8 +163,8 @@ class RemotePlayer:
         """The text, its tokens if they are scored, and whether it is whole."""
         endpoint, account = self.remote.endpoint, self.account
         *earlier, last = prompt.messages
-        messages = [_message(message.role, message.parts) for message in earlier]
-        messages.append(_message(last.role, [*last.parts, f"\n\n{ending}" if ending else ""]))
+        messages = [chat_message(message.role, message.parts) for message in earlier]
+        messages.append(chat_message(last.role, [*last.parts, f"\n\n{ending}" if ending else ""]))
         reply = await self.remote.complete(
             messages=messages,
             max_completion_tokens=max_tokens + endpoint.thinking_tokens,
@@ -196,7 +196,7 @@ def _spelling(
     return [token for token, end in zip(tokens, ends, strict=True) if end > start]
 
 
-def _message(role: str, parts: Sequence[Part]) -> dict[str, Any]:
+def chat_message(role: str, parts: Sequence[Part]) -> dict[str, Any]:
     if all(isinstance(part, str) for part in parts):  # which text-only endpoints insist on
         return {"role": role, "content": "".join(map(str, parts))}
     joined: list[Part] = []  # or the endpoint puts line breaks of its own between texts

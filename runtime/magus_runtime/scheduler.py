@@ -61,13 +61,14 @@ class Scheduler:
         step_tokens: int,
         step_pieces: int,
         is_encoded: Callable[[Span], bool],
+        batching: bool = True,
     ) -> None:
         self.tree = PrefixTree(pool_tokens)
         self.waiting: list[AnyCall] = []
         self.running: list[AnyCall] = []
         self.num_preemptions = 0
         self._step_tokens, self._step_pieces = step_tokens, step_pieces
-        self._is_encoded = is_encoded
+        self._is_encoded, self._batching = is_encoded, batching
         self._clock = 0
 
     def add(self, call: AnyCall) -> None:
@@ -122,7 +123,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         load = Counter(call.account for call in self.running)
-        while self.waiting:
+        while self.waiting and (self._batching or not self.running):
             call = min(self.waiting, key=lambda call: load[call.account])
             self._extend(call, self.tree.match(call.tip, call.pending_keys))
             if call.num_pending > self._spare_slots():

@@ -1,0 +1,83 @@
+"""The time inside the main model's engines, and the least work that they had to do in it."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from magus_engines.checkpoint import Checkpoint
+from magus_engines.placement import Placement
+from magus_runtime.budget import weight_bytes
+from magus_runtime.executor import Executor
+from magus_runtime.pieces import Piece
+from magus_runtime.scheduler import Plan
+
+_INT4_PER_WORD = 8
+
+
+def bytes_per_step(checkpoint: Checkpoint, placement: Placement) -> int:
+    """The decoder's layers and head. Of the embedding table, a step reads one row."""
+    config = checkpoint.config.decoder
+    layers = _shapes_under(checkpoint, f"{config.weight_prefix}layers.")
+    head = {"lm_head.weight": (config.vocab_size, config.hidden_size)}
+    return weight_bytes(layers | head, placement)
+
+
+def operations_per_token(checkpoint: Checkpoint) -> dict[str, int]:
+    """Of the products with weights: in the decoder's layers, and by the name of each tower."""
+
+    def per_row(prefix: str) -> int:
+        return 2 * sum(
+            math.prod(shape) * (_INT4_PER_WORD if name.endswith(".qweight") else 1)
+            for name, shape in _shapes_under(checkpoint, prefix).items()
+            if len(shape) > 1 and name.endswith("weight")
+        )
+
+    config = checkpoint.config
+    operations = {"layers": per_row(f"{config.decoder.weight_prefix}layers.")}
+    if vision := config.vision:
+        blocks = vision.merge**2 * per_row("model.vision_model.encoder.")
+        operations["vision"] = blocks + per_row("model.connector.")
+    if omni := config.omni:
+        blocks = omni.vision.merge**2 * per_row("visual.blocks.")
+        operations["vision"] = blocks + per_row("visual.merger.")
+        operations["audio"] = 2 * per_row("audio_tower.layers.") + per_row("audio_tower.proj.")
+    return operations
+
+
+def _shapes_under(checkpoint: Checkpoint, prefix: str) -> dict[str, tuple[int, ...]]:
+    return {k: shape for k, shape in checkpoint.tensor_shapes().items() if k.startswith(prefix)}
+
+
+class Meter:
+    """Watches an executor from now on. Its stages are "decode", "prefill" and "towers"."""
+
+    def __init__(self, executor: Executor, checkpoint: Checkpoint) -> None:
+        self.seconds = defaultdict[str, float](float)
+        self.giga_work = defaultdict[str, float](float)  # bytes for "decode", and else operations
+        self._device = executor.decoder.placement.device
+        self._step_bytes = bytes_per_step(checkpoint, executor.decoder.placement)
+        self._operations = operations_per_token(checkpoint)
+        executor.around_decoder = self._around_decoder
+        if executor.encoder:
+            executor.encoder.around_tower = self._around_tower
+
+    def _around_decoder(self, plan: Plan) -> AbstractContextManager[None]:
+        if all(chunk.start >= chunk.call.prompt_length for chunk in plan.chunks):
+            return self._timing("decode", self._step_bytes)
+        return self._timing("prefill", len(plan.row_of_slot) * self._operations["layers"])
+
+    def _around_tower(self, pieces: list[Piece]) -> AbstractContextManager[None]:
+        return self._timing("towers", sum(p.num_tokens * self._operations[p.tower] for p in pieces))
+
+    @contextmanager
+    def _timing(self, stage: str, work: int) -> Iterator[None]:
+        began_at = time.perf_counter()
+        yield
+        if self._device.type == "cuda":  # the engine has only queued its work
+            torch.cuda.synchronize(self._device)
+        self.seconds[stage] += time.perf_counter() - began_at
+        self.giga_work[stage] += work / 1e9
