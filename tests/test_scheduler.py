@@ -36,10 +36,10 @@ class Scripted(Call):
 
 
 class Simulation:
-    def __init__(self, pool_tokens=1000, step_tokens=100):
+    def __init__(self, pool_tokens=1000, step_tokens=100, batching=True):
         self.encoded = set()
         self.scheduler = Scheduler(
-            pool_tokens, step_tokens, 1, lambda span: span.piece.digest in self.encoded
+            pool_tokens, step_tokens, 1, lambda span: span.piece.digest in self.encoded, batching
         )
         self.grouper = Grouper(pool_tokens)
         self.pool = {}
@@ -115,6 +115,16 @@ def test_siblings_prefill_their_prefix_once_and_then_read_it_once():
     assert len(simulation.step().row_of_slot) == 50 + 3
     simulation.step()
     assert [group.mask.shape for group in simulation.groups] == [(3, 53 + 3)]
+
+
+def test_without_batching_calls_run_one_at_a_time_in_their_order():
+    simulation = Simulation(step_tokens=4, batching=False)
+    calls = [Scripted(Account(), [1, 2, *[own] * own], reply=[7, 7]) for own in (9, 3, 5)]
+    for call in calls:
+        simulation.scheduler.add(call)
+    while simulation.in_flight:
+        assert len(simulation.step().calls) == 1
+    assert simulation.finished == calls
 
 
 def test_strangers_with_a_short_common_opening_attend_apart():

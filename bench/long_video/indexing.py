@@ -1,7 +1,6 @@
 """What an index costs, against the Symphony authors' way: 2 frames a second in Transformers."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -15,9 +14,10 @@ from transformers import AutoImageProcessor, AutoModel
 
 from bench import footprint, report
 from magus import library
+from magus.benchmark.local import forget_indexes
 from magus.service import Service
 from magus_engines.checkpoint import ClipCheckpoint
-from magus_runtime.index.store import IndexStore, describe
+from magus_runtime.index.store import IndexStore
 from magus_runtime.prefetch import prefetched
 
 _PEER_FRAMES_PER_S = 2
@@ -93,6 +93,4 @@ def _index_s(service: Service, video: Path) -> float:
 def forget(video: Path) -> None:
     """Its index, and its digest, which goes by the time of the file's last change."""
     os.utime(video)
-    for folder in IndexStore(0).folders():
-        if Path(describe(folder.path)["source"] or "").resolve() == video.resolve():
-            shutil.rmtree(folder.path)
+    forget_indexes([video])

@@ -4,16 +4,18 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from magus.benchmark.traffic import Figures
-from magus.benchmark.workloads import WORKLOADS, Plan
+from magus.benchmark import hardware
+from magus.benchmark.traffic import Figures, failed
+from magus.benchmark.workloads import Plan
 from magus.profile import Profile
 from magus.terminal import tell
-from magus_engines.errors import InputError
+from magus_engines.errors import InputError, MagusError
 from magus_engines.placement import Placement
 
 
@@ -32,34 +34,27 @@ class Arm(NamedTuple):
 
 
 def combinations(profile: Profile, backends: Sequence[str], precisions: Sequence[str]) -> list[Arm]:
-    """Refuses at once what cannot run."""
-    pairs = dict.fromkeys(product(backends or [None], precisions or [None]))
-    return [Arm.of(profile, "model", None, backend=b, precision=p) for b, p in pairs]
+    """The pairs that can run. A backend or a precision that is in none of them is refused."""
+    arms, errors = {}, {}
+    for pair in product(backends or [None], precisions or [None]):
+        try:
+            arms[pair] = Arm.of(profile, "model", None, backend=pair[0], precision=pair[1])
+        except InputError as error:
+            errors[pair] = error
+    for pair, cause in errors.items():
+        if not all(name in names for name, *names in zip(pair, *arms, strict=True)):
+            raise cause
+    for pair, cause in errors.items():
+        tell(f"not run on {pair[0]} {pair[1]}: {cause}")
+    return list({arm.placement: arm for arm in arms.values()}.values())
 
 
 def ablations(arm: Arm, workload: str) -> Iterator[Arm]:
     """One for each optimisation that is on, and that bears on the workload."""
-    profile, media = arm.profile, WORKLOADS[workload].media
-    switches: list[tuple[str, str, dict[str, Any]]] = [
-        ("prefix cache", "runtime", {"prefix_cache": False}),
-        ("batching", "runtime", {"batching": False}),
-        ("chunked prefill", "runtime", {"step_tokens": profile.runtime.kv_pool_tokens}),
-    ]
-    if workload != "decode":
-        # Shared KV spares the encoder too, so its cache may show only once that is off.
-        switches[1:1] = [
-            ("encoder cache", "runtime", {"encoder_cache_mib": 0}),
-            ("both caches", "runtime", {"prefix_cache": False, "encoder_cache_mib": 0}),
-        ]
-    if arm.placement.precision == "int8":
-        precision = "fp32" if arm.placement.device.type == "cpu" else "fp16"
-        switches.append(("8-bit weights", "model", {"precision": precision}))
-    if media == "video":
-        switches.append(("retrieval", "long_video", {"full_scan": True}))
-    seen = [profile]
-    for name, section, changes in switches:
+    seen = [arm.profile]
+    for name, section, changes in _switches(arm, workload):
         try:
-            ablated = Arm.of(profile, section, name, **changes)
+            ablated = Arm.of(arm.profile, section, name, **changes)
         except InputError as error:
             tell(f"not run without {name}: {error}")
             continue
@@ -68,24 +63,61 @@ def ablations(arm: Arm, workload: str) -> Iterator[Arm]:
             yield ablated
 
 
+def _switches(arm: Arm, workload: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each is a name, a section of the profile, and the keys there that turn it off."""
+    yield "prefix cache", "runtime", {"prefix_cache": False}
+    if workload != "decode":
+        yield "encoder cache", "runtime", {"encoder_cache_mib": 0}
+        # Shared KV spares the encoder too, so its cache may show only once that is off.
+        yield "both caches", "runtime", {"prefix_cache": False, "encoder_cache_mib": 0}
+    if workload == "search":
+        yield "media first", "search", {"prompt_order": "role_first"}
+    if workload == "long-video":
+        yield "retrieval", "long_video", {"full_scan": True}
+    yield "batching", "runtime", {"batching": False}
+    yield "chunked prefill", "runtime", {"step_tokens": arm.profile.runtime.kv_pool_tokens}
+    backend, device = arm.placement.backend, arm.placement.device
+    if backend == "native":
+        yield "native kernels", "model", {"backend": "onnx", "precision": "int8"}
+    if arm.placement.precision == "int8":
+        wide = {"precision": "fp32" if device.type == "cpu" else "auto"}
+        yield (
+            "8-bit weights",
+            "model",
+            wide | {"backend": "auto" if backend == "native" else backend},
+        )
+
+
 def measure(arms: Sequence[Arm], plans: Sequence[Plan], ablate: bool) -> list[Figures]:
-    results: list[Figures] = []
-    for plan, whole in product(plans, arms):
-        first = len(results)
-        for arm in (whole, *(ablations(whole, plan.workload) if ablate else ())):
-            tell(f"on {arm.placement}" + (f" without {arm.without}" if arm.without else ""))
-            figures = _in_a_new_process(arm.profile, plan)
-            if figures.pop("is_bad_input", False) and not results:  # else the others are kept
-                raise InputError(figures["error"])
-            names = {"workload": plan.workload, "runs_on": str(arm.placement)}
-            results.append(names | {"without": arm.without} | figures)
-        for ablated in results[first + 1 :]:
-            for off, on in zip(
-                ablated.get("warm", ()), results[first].get("warm", ()), strict=False
-            ):
+    measured: list[tuple[Arm, Figures]] = []
+
+    def run(arm: Arm, plan: Plan) -> Figures:
+        tell(f"on {arm.placement}" + (f" without {arm.without}" if arm.without else ""))
+        names = {"workload": plan.workload, "runs_on": str(arm.placement), "without": arm.without}
+        measured.append((arm, result := names | _in_a_new_process(arm.profile, plan)))
+        return result
+
+    for plan, arm in product(plans, arms):
+        whole = run(arm, plan)
+        for ablated in ablations(arm, plan.workload) if ablate and "warm" in whole else ():
+            for off, on in zip(run(ablated, plan).get("warm", ()), whole["warm"], strict=False):
                 if off["finished"] and on["finished"]:
                     off["slowdown"] = off["total_s"]["p50"] / on["total_s"]["p50"]
-    return results
+
+    # Only now, so that this process holds none of a GPU's memory while the others run.
+    read_gb_s, matmul_gop_s = cache(hardware.bandwidth_gb_s), cache(hardware.matmul_gop_s)
+    for (_, placement, _), result in measured:
+        if "warm" in result:
+            _add_ceilings(result, read_gb_s(placement.device), matmul_gop_s(placement))
+    return [result for _, result in measured]
+
+
+def _add_ceilings(result: Figures, read_gb_s: float, matmul_gop_s: float) -> None:
+    result |= {"read_gb_s": read_gb_s, "matmul_gop_s": matmul_gop_s}
+    for run in (result["cold"], *result["warm"]):
+        for work in run["engines"].values():
+            least_s = max(work["gb"] / read_gb_s, work["gop"] / matmul_gop_s)
+            work["share_of_ceiling"] = least_s / work["seconds"]
 
 
 def _in_a_new_process(profile: Profile, plan: Plan) -> Figures:
@@ -96,5 +128,5 @@ def _in_a_new_process(profile: Profile, plan: Plan) -> Figures:
         # -P: no file in the current folder is taken for a module. Only the report is on stdout.
         command = [sys.executable, "-P", "-m", "magus.benchmark.local", str(order)]
         if status := subprocess.run(command, stdout=2, check=False).returncode:
-            return {"error": f"its process ended with status {status}"}
+            return failed(MagusError(f"its process ended with status {status}"))
         return json.loads(order.read_text())

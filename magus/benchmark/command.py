@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from magus.benchmark.workloads import Load, Plan
 
 _BY_EACH_CLIENT, _AT_A_RATE = 5, 20  # requests
+_MAX_REQUESTS = 10_000  # the media of all is on disk before a run starts
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 Names = Annotated[list[str] | None, Option(metavar="NAME", help="As in a profile. Repeatable.")]
@@ -39,7 +40,7 @@ def bench(
     ] = None,
     requests: Annotated[
         int | None,
-        Option(min=1, max=100_000, metavar="N", help="By each client (5), or at a rate (20)."),
+        Option(min=1, metavar="N", help="By each client (5), or at a rate (20)."),
     ] = None,
     tokens: Annotated[int, Option(min=1, metavar="N", help="In each reply of decode.")] = 128,
     inputs: Annotated[
@@ -86,6 +87,8 @@ def bench(
 
         results = run_blocking(endpoint.measure(url, model, api_key, settings, plans))
 
+    if all(result.get("is_bad_input") for result in results):
+        raise InputError(results[0]["error"])
     setup = hardware.setup(where)
     if as_json:
         given = {"profile": None if url else settings.model_dump(), "inputs": files}
@@ -94,7 +97,7 @@ def bench(
     print(report.tables(results), file=sys.stderr if as_json else sys.stdout, flush=True)
     for failure in (failures := report.failures(results)):
         tell(failure)
-    if plot_path:
+    if plot_path and any("warm" in result for result in results):
         machine = setup["gpu"] or f"{setup['cpu']} (threads: {setup['threads']})"
         report.plot(results, "" if url else f"{settings.model.name} on {machine}", plot_path)
     raise typer.Exit(1 if failures else 0)
@@ -106,10 +109,15 @@ def _loads(clients: list[int], rates: list[float], requests: int | None) -> "lis
     if not all(0 < rate < math.inf for rate in rates):
         raise InputError("--rate must be a number above 0, in requests a second")
     counts = clients if clients or rates else [1]
-    return [
+    loads = [
         *(Load(count * (requests or _BY_EACH_CLIENT), clients=count) for count in counts),
         *(Load(requests or _AT_A_RATE, rate_per_s=rate) for rate in rates),
     ]
+    if (most := max(load.requests for load in loads)) > _MAX_REQUESTS:
+        raise InputError(
+            f"a run may have {_MAX_REQUESTS:,} requests, not {most:,}; lower --requests"
+        )
+    return loads
 
 
 def _plans(names: list[str], loads: "list[Load]", files: list[str], tokens: int) -> "list[Plan]":

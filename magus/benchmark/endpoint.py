@@ -19,7 +19,6 @@ from magus.profile import Profile
 from magus.question import Question
 from magus.reasoning import Reasoning
 from magus.scene import Scene
-from magus.terminal import tell
 from magus.validation import unknown
 from magus_engines.errors import InputError, MagusError, first_line
 from magus_runtime.calls import Choice, Generation
@@ -43,7 +42,7 @@ async def measure(
         try:
             return [
                 {"workload": plan.workload, "runs_on": runs_on, "without": None}
-                | await traffic.measure(server, plan, tell)
+                | await traffic.measure(server, plan)
                 for plan in plans
             ]
         finally:
@@ -200,7 +199,8 @@ async def _checked(response: httpx2.Response) -> httpx2.Response:
         cause = _message_in(response.json())
     if response.status_code == 401:  # a refusal of a key may quote it
         cause = "check --api-key"
-    raise MagusError(f"status {response.status_code}: {cause}")
+    kind = InputError if response.status_code == 400 else MagusError
+    raise kind(f"status {response.status_code}: {cause}")
 
 
 def _message_in(body: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from magus_engines.placement import Placement
+from magus_kernels import native
 
 _PACKAGES = re.compile(
     r"magus-runtime|torch|triton|transformers|diffusers|onnxruntime.*|tensorrt.*|flash.attn"
@@ -23,7 +24,9 @@ _EVICTING_BYTES = 256 * 2**20  # more than twice any GPU's L2 cache
 _HEAD_START_CYCLES = 3_000_000  # about 2 ms, in which the host queues all of a run's launches
 _READ_BYTES = 2**30  # more than any processor's cache
 _TRIES = 5
-_MATRIX_SIDES, _ENOUGH_MS = (256, 512, 1024, 2048, 4096, 8192), 20
+_MATRIX_SIDES, _ENOUGH_MS = (256, 512, 1024, 2048, 4096, 8192), 50
+# Products of bytes for each of fp32 in a vector multiplication. With none of these, 2.
+_INT8_GAINS = {"avx_vnni": 4, "avx512_vnni": 4, "dot": 4, "i8mm": 8}
 
 
 def setup(device: torch.device) -> dict[str, Any]:
@@ -67,19 +70,43 @@ def device_ms(work: Callable[[], object], device: torch.device) -> float:
 
 
 def bandwidth_gb_s(device: torch.device, tiny: bool = False) -> float:
-    """The rate of reading memory, by whichever of torch's reductions is the fastest here."""
+    """The rate of reading memory, by whichever reader is the fastest here."""
     rows = torch.ones((2**22 if tiny else _READ_BYTES) // 2**14, 2**12, device=device)
-    reads = rows.sum, rows.amax, partial(torch.mv, rows, rows[0])
+    reads = [rows.sum, rows.amax, partial(torch.mv, rows, rows[0])]
+    if device.type == "cpu" and native.instruction_sets():
+        reads.append(_native_read(rows))
     return rows.nbytes / min(_best_ms(read, device) for read in reads) / 1e6
 
 
+def _native_read(data: torch.Tensor) -> Callable[[], object]:
+    """A product of one row, with the data for weights. It prefetches, which torch does not."""
+    width = data.shape[1]
+    packed = native.pack(torch.ones(1, width), torch.zeros(1), torch.ones(width))
+    codes = data.view(torch.int8).view(-1, *packed.codes.shape[1:])
+    by_output = (part.repeat(len(codes)) for part in packed[3:])
+    arrays = (part.numpy() for part in (*packed[:2], codes, *by_output))
+    product = native.kernels().Linear(*arrays, width, native.Norm.NONE, 0.0, native.IDENTITY)
+    return partial(product, data[:1].numpy(), torch.get_num_threads())
+
+
 def matmul_gop_s(placement: Placement) -> float:
-    """The rate of large products. For rounded weights on a CPU, of integer ones if it is higher."""
+    """The rate of large products, in the arithmetic that this placement multiplies in."""
     device = placement.device
     rate = _product_gop_s(torch.mm, placement.dtype, device)
-    if device.type == "cpu" and placement.precision.startswith("int"):
-        return max(rate, _product_gop_s(torch._int_mm, torch.int8, device))
-    return rate
+    if device.type == "cuda":  # where rounded weights are widened first
+        return rate
+    # A type that the processor lacks is emulated, and each BLAS favours some makers' processors.
+    fp32_rate = max(
+        _product_gop_s(multiply, torch.float32, device)
+        for multiply in (torch.mm, lambda a, b: a.numpy() @ b.numpy())
+    )
+    if placement.backend == "torch" or placement.precision != "int8":
+        return max(rate, fp32_rate)
+    # torch's product of bytes is at its best only with matrix units, and without VNNI far from it.
+    has = torch.cpu.get_capabilities().get
+    gain = max((gain for feature, gain in _INT8_GAINS.items() if has(feature)), default=2)
+    amx_rate = _product_gop_s(torch._int_mm, torch.int8, device) if has("amx_int8") else 0
+    return max(gain * fp32_rate, amx_rate)
 
 
 def _product_gop_s(
@@ -88,8 +115,9 @@ def _product_gop_s(
     """The matrices grow only while they are quick, since a type may be emulated very slowly."""
     rates = []
     for side in _MATRIX_SIDES:
-        matrix = torch.randn(side, side, device=device).to(dtype)
-        time_ms = _best_ms(partial(multiply, matrix, matrix.T), device)
+        # Two, since NumPy halves the work of a matrix times its own transpose.
+        left, right = torch.randn(2, side, side, device=device).to(dtype)
+        time_ms = _best_ms(partial(multiply, left, right.T), device)
         rates.append(2 * side**3 / time_ms / 1e6)
         if time_ms > _ENOUGH_MS:
             break

@@ -3,9 +3,10 @@
 import asyncio
 import json
 import resource
+import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
@@ -13,46 +14,41 @@ from pathlib import Path
 
 import torch
 
-from magus.benchmark import hardware, traffic
+from magus.benchmark import traffic
 from magus.benchmark.meter import Meter
 from magus.benchmark.traffic import Figures, Trial, covered_s
 from magus.benchmark.workloads import Plan
 from magus.blocking import run_blocking
 from magus.outputs import Outputs
-from magus.profile import Profile
+from magus.profile import Profile, SearchOptions
 from magus.service import Service
-from magus.terminal import tell
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.errors import InputError, MagusError
 from magus_runtime.budget import GIB
 from magus_runtime.calls import Tap
+from magus_runtime.index.store import IndexStore, describe
 from magus_runtime.prompt import Message, Prompt
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+_PROMPT_ROOM_TOKENS = 64
 
 
 def measure(profile: Profile, plan: Plan, folder: Path) -> Figures:
     """What is generated goes into `folder`."""
+
+    async def run(target: _Runtime) -> Figures:
+        # As many as a server has, so that requests wait for the model and not for a thread.
+        threads = ThreadPoolExecutor(4 * profile.serve.max_running)
+        asyncio.get_running_loop().set_default_executor(threads)
+        return await traffic.measure(target, plan)
+
     began_at = time.perf_counter()
-    with closing(Service(profile)) as service:
-        target = _Runtime(service, folder)
-        load_s = time.perf_counter() - began_at
-
-        async def run() -> Figures:
-            # As many as a server has, so that requests wait for the model and not for a thread.
-            threads = ThreadPoolExecutor(4 * profile.serve.max_running)
-            asyncio.get_running_loop().set_default_executor(threads)
-            return await traffic.measure(target, plan, tell)
-
-        figures = run_blocking(run())
-    # Only now, so that its buffers count in no peak and need no room beside the model.
-    read_gb_s = hardware.bandwidth_gb_s(service.placement.device)
-    matmul_gop_s = hardware.matmul_gop_s(service.placement)
-    for run_figures in (figures["cold"], *figures["warm"]):
-        for stage, engine in run_figures["engines"].items():
-            ceiling = read_gb_s if stage == "decode" else matmul_gop_s
-            engine["share_of_ceiling"] = engine["giga_per_s"] / ceiling
-    return figures | {"load_s": load_s, "read_gb_s": read_gb_s, "matmul_gop_s": matmul_gop_s}
+    try:
+        with closing(Service(profile)) as service:
+            target = _Runtime(service, folder)
+            return {"load_s": time.perf_counter() - began_at} | run_blocking(run(target))
+    except (MagusError, OSError) as error:
+        return traffic.failed(error)
 
 
 class _Runtime:
@@ -63,10 +59,12 @@ class _Runtime:
         self._meter = Meter(self._model.loop.executor, Checkpoint.open(service.profile.model.name))
 
     async def ask(self, trial: Trial) -> None:
+        options = trial.workload.options
+        await (self._decode(trial) if options is None else self._search(trial, options))
+
+    async def _search(self, trial: Trial, options: SearchOptions) -> None:
         service, workload = self._service, trial.workload
-        if workload.options is None:
-            return await self._decode(trial)
-        given = trial.text, trial.media, workload.choices, service.settings(workload.options)
+        given = trial.text, trial.media, workload.choices, service.settings(options)
         job = await asyncio.to_thread(service.prepare, *given, self._outputs)
         job.request.ignores_end = workload.needs_only_the_main_model
         job.journal.listener = lambda name, _: trial.note_output() if name == "node" else None
@@ -83,31 +81,30 @@ class _Runtime:
             return False
 
         request, prompt = self._model.request(), Prompt([Message("user", [trial.text])])
+        if trial.tokens > (room := self._model.max_length - _PROMPT_ROOM_TOKENS):
+            raise InputError(f"the KV pool and the context window allow --tokens {room} at most")
         reply = await request.generate(prompt, trial.tokens, ignore_end=True, tap=Tap(take))
         traffic.require_length(len(reply.tokens), trial.tokens)
         trial.count(asdict(request.account))
 
     @contextmanager
     def watching(self, trials: Sequence[Trial]) -> Iterator[Figures]:
-        meter, figures = self._meter, Figures()
-        meter.seconds.clear()
-        meter.giga_work.clear()
+        stages, figures = self._meter.stages, Figures()
+        stages.clear()
         with suppress(OSError):  # only Linux can forget the peak so far
             Path("/proc/self/clear_refs").write_text("5")
-        yield figures
+        try:
+            yield figures
+        finally:
+            forget_indexes(trial.media for trial in trials if trial.media)
         busy_s = covered_s((trial.arrived_at, trial.ended_at) for trial in trials)
         figures["engines"] = {
-            stage: {
-                "seconds": seconds,
-                "share_of_time": seconds / busy_s,
-                "giga_per_s": meter.giga_work[stage] / seconds,
-            }
-            for stage, seconds in meter.seconds.items()
+            name: asdict(work) | {"share_of_time": work.seconds / busy_s}
+            for name, work in stages.items()
         }
-        if trials[0].workload.needs_only_the_main_model:
-            figures["share_outside_engines"] = 1 - sum(meter.seconds.values()) / busy_s
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * MAXRSS_BYTES
-        figures["peak_gib"] = peak_bytes / GIB
+        if trials[0].workload.needs_only_the_main_model and not self._model.remotes:
+            figures["share_outside_engines"] = 1 - sum(w.seconds for w in stages.values()) / busy_s
+        figures["peak_gib"] = _peak_bytes() / GIB
         if self._free_at_first_gib:  # allocators keep what they took, so this is their peak
             figures["gpu_gib"] = self._free_at_first_gib - self._free_gpu_gib()
 
@@ -116,16 +113,26 @@ class _Runtime:
         return torch.cuda.mem_get_info(device)[0] / GIB if device.type == "cuda" else 0
 
 
-def _carry_out(order: Path) -> None:
+def forget_indexes(files: Iterable[Path]) -> None:
+    """Or those of throwaway videos would push a user's own out of the cache."""
+    sources = {file.resolve() for file in files}
+    for folder in IndexStore(0).folders():
+        if Path(describe(folder.path)["source"] or "").resolve() in sources:
+            shutil.rmtree(folder.path)
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "linux":  # where getrusage counts the parent's size too
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * MAXRSS_BYTES
+
+
+def carry_out(order: Path) -> None:
     """Replaces the order by its figures."""
     profile, plan = json.loads(order.read_text())
-    try:
-        figures = measure(Profile(**profile), Plan(**plan), order.parent)
-    except (MagusError, OSError) as error:
-        figures = {"error": str(error), "is_bad_input": isinstance(error, InputError)}
-    order.write_text(json.dumps(figures))
+    order.write_text(json.dumps(measure(Profile(**profile), Plan(**plan), order.parent)))
 
 
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        _carry_out(Path(sys.argv[1]))
+        carry_out(Path(sys.argv[1]))

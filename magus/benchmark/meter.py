@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -27,7 +28,7 @@ def bytes_per_step(checkpoint: Checkpoint, placement: Placement) -> int:
 
 
 def operations_per_token(checkpoint: Checkpoint) -> dict[str, int]:
-    """Of the products with weights: in the decoder's layers, and by the name of each tower."""
+    """Of the products with weights: in the decoder's layers and head, and in each tower."""
 
     def per_row(prefix: str) -> int:
         return 2 * sum(
@@ -38,6 +39,7 @@ def operations_per_token(checkpoint: Checkpoint) -> dict[str, int]:
 
     config = checkpoint.config
     operations = {"layers": per_row(f"{config.decoder.weight_prefix}layers.")}
+    operations["head"] = 2 * config.decoder.vocab_size * config.decoder.hidden_size
     if vision := config.vision:
         blocks = vision.merge**2 * per_row("model.vision_model.encoder.")
         operations["vision"] = blocks + per_row("model.connector.")
@@ -52,12 +54,18 @@ def _shapes_under(checkpoint: Checkpoint, prefix: str) -> dict[str, tuple[int, .
     return {k: shape for k, shape in checkpoint.tensor_shapes().items() if k.startswith(prefix)}
 
 
+@dataclass
+class Work:
+    seconds: float = 0.0
+    gb: float = 0.0  # of weights, read once a step
+    gop: float = 0.0  # in products with weights
+
+
 class Meter:
-    """Watches an executor from now on. Its stages are "decode", "prefill" and "towers"."""
+    """Watches an executor from now on. Its stages are "towers", "prefill" and "decode"."""
 
     def __init__(self, executor: Executor, checkpoint: Checkpoint) -> None:
-        self.seconds = defaultdict[str, float](float)
-        self.giga_work = defaultdict[str, float](float)  # bytes for "decode", and else operations
+        self.stages = defaultdict[str, Work](Work)
         self._device = executor.decoder.placement.device
         self._step_bytes = bytes_per_step(checkpoint, executor.decoder.placement)
         self._operations = operations_per_token(checkpoint)
@@ -66,18 +74,22 @@ class Meter:
             executor.encoder.around_tower = self._around_tower
 
     def _around_decoder(self, plan: Plan) -> AbstractContextManager[None]:
-        if all(chunk.start >= chunk.call.prompt_length for chunk in plan.chunks):
-            return self._timing("decode", self._step_bytes)
-        return self._timing("prefill", len(plan.row_of_slot) * self._operations["layers"])
+        is_decode = all(chunk.start >= chunk.call.prompt_length for chunk in plan.chunks)
+        operations = len(plan.row_of_slot) * self._operations["layers"]
+        operations += len({call.tip for call in plan.ready}) * self._operations["head"]
+        return self._timing("decode" if is_decode else "prefill", self._step_bytes, operations)
 
     def _around_tower(self, pieces: list[Piece]) -> AbstractContextManager[None]:
-        return self._timing("towers", sum(p.num_tokens * self._operations[p.tower] for p in pieces))
+        operations = sum(piece.num_tokens * self._operations[piece.tower] for piece in pieces)
+        return self._timing("towers", 0, operations)
 
     @contextmanager
-    def _timing(self, stage: str, work: int) -> Iterator[None]:
+    def _timing(self, stage: str, num_bytes: int, operations: int) -> Iterator[None]:
         began_at = time.perf_counter()
         yield
         if self._device.type == "cuda":  # the engine has only queued its work
             torch.cuda.synchronize(self._device)
-        self.seconds[stage] += time.perf_counter() - began_at
-        self.giga_work[stage] += work / 1e9
+        work = self.stages[stage]
+        work.seconds += time.perf_counter() - began_at
+        work.gb += num_bytes / 1e9
+        work.gop += operations / 1e9

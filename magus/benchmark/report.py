@@ -32,6 +32,7 @@ def tables(results: Sequence[Figures]) -> str:
             | {"first token, s: p50 p95 p99": _percentiles(run["first_token_s"])}
             | {"total, s: p50 p95 p99": _percentiles(run["total_s"])}
             | {"req/s": f"{run['requests_per_s']:.2f}", "tokens/s": f"{run['tokens_per_s']:.1f}"}
+            | {"tokens in, out": _tokens_each(run)}
             | _cells(run, slowdown=("slowdown", "{:.2f}x"))
             | _cells(run, peak_gib=("peak GiB", "{:.2f}"), gpu_gib=("GPU GiB", "{:.2f}"))
         )
@@ -98,6 +99,11 @@ def _runs(results: Sequence[Figures]) -> Iterator[tuple[str, str, Figures]]:
 
 def _percentiles(spread: Figures | None) -> str:
     return " ".join(f"{spread[key]:6.3f}" for key in _PERCENTILES) if spread else "-"
+
+
+def _tokens_each(run: Figures) -> str:
+    counts = (run["usage"][key] for key in ("prompt_tokens", "generated_tokens"))
+    return " ".join(f"{count / max(1, run['finished']):.0f}" for count in counts)
 
 
 def _cells(figures: Figures, **columns: tuple[str, str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -15,7 +15,8 @@ import numpy as np
 
 from magus.benchmark import samples
 from magus.benchmark.workloads import WORKLOADS, Load, Plan, Workload
-from magus_engines.errors import MagusError, first_line
+from magus.terminal import tell
+from magus_engines.errors import InputError, MagusError, first_line
 
 Figures = dict[str, Any]
 
@@ -35,7 +36,7 @@ class Trial:
     ended_at: float = 0.0
     usage: Counter[str] = field(default_factory=Counter)
     stages_s: dict[str, float] = field(default_factory=dict)
-    failure: str | None = None
+    failure: Exception | None = None
 
     @property
     def first_token_s(self) -> float:
@@ -59,19 +60,25 @@ class Target(Protocol):
         """Gives what only this target knows of a run, filled in when the block ends."""
 
 
-async def measure(target: Target, plan: Plan, tell: Callable[[str], object]) -> Figures:
+async def measure(target: Target, plan: Plan) -> Figures:
     """One cold request, and unless that fails, a warm run under each load."""
     sources = cycle(plan.inputs or [None])
-    runs = []
+    runs: list[Figures] = []
     for load in (Load(1, clients=1), *plan.loads):
         tell(f"{plan.workload}: {describe(load) if runs else 'cold'}")
-        with _fresh_trials(plan, load.requests, sources) as trials:
-            with target.watching(trials) as inner_figures:
-                await _send(target, trials, load)
-            runs.append(load._asdict() | _summary(trials) | inner_figures)
-        if runs[0]["failures"]:
-            break
+        with (
+            _fresh_trials(plan, load.requests, sources) as trials,
+            target.watching(trials) as inner,
+        ):
+            await _send(target, trials, load)
+        if not runs and trials[0].failure:
+            return failed(trials[0].failure)
+        runs.append(load._asdict() | _summary(trials) | inner)
     return {"cold": runs[0], "warm": runs[1:]}
+
+
+def failed(error: Exception) -> Figures:
+    return {"error": first_line(error), "is_bad_input": isinstance(error, InputError)}
 
 
 def describe(load: Load) -> str:
@@ -116,12 +123,12 @@ async def _send(target: Target, trials: list[Trial], load: Load) -> None:
     async def attempt(trial: Trial, arrives_at: float) -> None:
         # Its time counts from when it was due, so a late sender cannot hide a slow target.
         trial.arrived_at = arrives_at
-        while (wait_s := arrives_at - time.perf_counter()) > 0:
+        if (wait_s := arrives_at - time.perf_counter()) > 0:
             await asyncio.sleep(wait_s)
         try:
             await target.ask(trial)
         except Exception as error:
-            trial.failure = first_line(error)
+            trial.failure = error
         trial.ended_at = time.perf_counter()
 
     async def ask_in_turn(own: list[Trial]) -> None:
@@ -143,7 +150,7 @@ def _summary(trials: list[Trial]) -> Figures:
     stages = dict.fromkeys(stage for trial in done for stage in trial.stages_s)
     return {
         "finished": len(done),
-        "failures": dict(Counter(trial.failure for trial in trials if trial.failure)),
+        "failures": dict(Counter(first_line(t.failure) for t in trials if t.failure)),
         "first_token_s": _spread([trial.first_token_s for trial in done]),
         "total_s": _spread([trial.total_s for trial in done]),
         "requests_per_s": len(done) / elapsed_s,
