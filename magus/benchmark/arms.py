@@ -1,6 +1,7 @@
 """The profiles that are compared: each backend and precision, and each optimisation turned off."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -127,6 +128,7 @@ def _in_a_new_process(profile: Profile, plan: Plan) -> Figures:
         order.write_text(json.dumps([profile.model_dump(), plan.model_dump()]))
         # -P: no file in the current folder is taken for a module. Only the report is on stdout.
         command = [sys.executable, "-P", "-m", "magus.benchmark.local", str(order)]
-        if status := subprocess.run(command, stdout=2, check=False).returncode:
+        env = os.environ | {"TMPDIR": folder}  # so that its media goes even if it is killed
+        if status := subprocess.run(command, stdout=2, env=env, check=False).returncode:
             return failed(MagusError(f"its process ended with status {status}"))
         return json.loads(order.read_text())

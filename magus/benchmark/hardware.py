@@ -79,7 +79,7 @@ def bandwidth_gb_s(device: torch.device, tiny: bool = False) -> float:
 
 
 def _native_read(data: torch.Tensor) -> Callable[[], object]:
-    """A product of one row, with the data for weights. It prefetches, which torch does not."""
+    """A product of one row, with the data for weights, so that the native decoder is no faster."""
     width = data.shape[1]
     packed = native.pack(torch.ones(1, width), torch.zeros(1), torch.ones(width))
     codes = data.view(torch.int8).view(-1, *packed.codes.shape[1:])
