@@ -37,7 +37,8 @@ class Arm(NamedTuple):
 def combinations(profile: Profile, backends: Sequence[str], precisions: Sequence[str]) -> list[Arm]:
     """The pairs that can run. A backend or a precision that is in none of them is refused."""
     arms, errors = {}, {}
-    for pair in product(backends or [None], precisions or [None]):
+    model = profile.model
+    for pair in product(backends or [model.backend], precisions or [model.precision]):
         try:
             arms[pair] = Arm.of(profile, "model", None, backend=pair[0], precision=pair[1])
         except InputError as error:

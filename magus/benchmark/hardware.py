@@ -72,7 +72,7 @@ def device_ms(work: Callable[[], object], device: torch.device) -> float:
 def bandwidth_gb_s(device: torch.device, tiny: bool = False) -> float:
     """The rate of reading memory, by whichever reader is the fastest here."""
     rows = torch.ones((2**22 if tiny else _READ_BYTES) // 2**14, 2**12, device=device)
-    reads = [rows.sum, rows.amax, partial(torch.mv, rows, rows[0])]
+    reads: list[Callable[[], object]] = [rows.sum, rows.amax, partial(torch.mv, rows, rows[0])]
     if device.type == "cpu" and native.instruction_sets():
         reads.append(_native_read(rows))
     return rows.nbytes / min(_best_ms(read, device) for read in reads) / 1e6
