@@ -24,9 +24,9 @@ from bench import (
     pool_scaling,
     report,
     sample_picture,
-    standard_search,
 )
 from bench.long_video import answers, indexing, videos
+from bench.peers import races
 from bench.reference import Reference
 from bench.serving import launch, soak, speed
 from magus.api import Magus
@@ -43,13 +43,6 @@ def _photos(count: int, scratch: Path) -> list[Path]:
     if IMAGES:
         return sorted(IMAGES.glob("*.jpg"))[:count]
     return sample_picture.save_many(count, scratch)
-
-
-def _standard_search(service: Service, scratch: Path) -> dict[str, Any]:
-    photos = _photos(1 + 5, scratch)
-    peer, trial_s = standard_search.fastest_reference(service, photos[0])
-    chosen = {"transformers_dtype": str(peer.model.dtype), "dtype_trial_s": trial_s}
-    return standard_search.measure(service, peer, photos) | chosen
 
 
 def _four_bits(service: Service, scratch: Path) -> dict[str, Any]:
@@ -128,7 +121,11 @@ def _soak(_: Service, scratch: Path) -> dict[str, Any]:
 
 
 BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
-    "standard_search": _standard_search,
+    "standard_search": lambda service, tmp: races.on_photos(service, _photos(7, tmp), "search"),
+    "first_token": lambda service, tmp: races.on_photos(service, _photos(11, tmp), "answer"),
+    "algorithm_1": lambda service, tmp: races.algorithm_1(service, _photos(7, tmp)),
+    "decode_1": lambda service, _: races.decoding(service, 1),
+    "decode_8": lambda service, _: races.decoding(service, 8),
     "pool_scaling": lambda service, _: pool_scaling.measure(
         Checkpoint.open(PROFILE.model.name), service.placement, service.cache
     ),

@@ -1,9 +1,9 @@
-"""The standard search, against Transformers making the same calls one after another."""
+"""The standard search, and the first token on a new photo, against peers making the same calls."""
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.reference import Reference
 from bench.report import seconds
-from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS, QUESTION, STANDARD_SEARCH
+from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS, QUESTION, WORKLOADS
 from magus.result import Result
 from magus.service import Service
 from magus_runtime.calls import Choice, Generation
@@ -25,6 +25,9 @@ from magus_runtime.prompt import Prompt
 class Recorded(NamedTuple):
     prompt: Prompt
     generates: bool
+
+
+Side = Callable[[Path, list[Recorded]], object]  # a peer's way of making the calls
 
 
 class _Recorder(Request):
@@ -41,8 +44,8 @@ class _Recorder(Request):
         return await super().choose(prompt, options)
 
 
-def search(service: Service, photo: Path) -> tuple[Result, list[Recorded]]:
-    job = service.prepare(QUESTION, photo, None, service.settings(STANDARD_SEARCH))
+def search(service: Service, photo: Path, workload: str = "search") -> tuple[Result, list[Recorded]]:
+    job = service.prepare(QUESTION, photo, None, service.settings(WORKLOADS[workload].options or {}))
     job.request = recorder = _Recorder(job.model)
     recorder.calls, recorder.ignores_end = [], True
     return asyncio.run(job.run()), recorder.calls
@@ -71,39 +74,42 @@ def literal_algorithm_1(calls: list[Recorded]) -> list[Recorded]:
     return [root, *first_round * 3]
 
 
-def fastest_reference(service: Service, photo: Path) -> tuple[Reference, dict[str, float]]:
-    """Transformers in the dtype that is fastest on a third of the search, and each dtype's time."""
-    _, calls = search(service, photo)
+def fastest_reference(
+    service: Service, photo: Path, calls: list[Recorded]
+) -> tuple[Reference, dict[str, float]]:
+    """Transformers in the dtype that is fastest on a third of the calls, and each dtype's time."""
     name, trial_s = service.profile.model.name, {}
     for dtype in ("float32", "bfloat16", "float16"):
         peer = Reference(name, getattr(torch, dtype))
-        replay(peer, service, photo, calls[:1])
-        trial_s[dtype] = seconds(replay, peer, service, photo, [*calls[:2], calls[4]])
+        trial_s[dtype] = seconds(replay, peer, service, photo, calls[:1])
+        # A type that the processor emulates has lost already, and would take many minutes more.
+        if dtype == "float32" or trial_s[dtype] < 2 * trial_s["float32"]:
+            trial_s[dtype] = seconds(replay, peer, service, photo, [*calls[:2], *calls[4:5]])
     return Reference(name, getattr(torch, min(trial_s, key=lambda dtype: trial_s[dtype]))), trial_s
 
 
 def measure(
-    service: Service, peer: Peer, photos: Sequence[Path], with_algorithm_1: bool = True
+    service: Service, sides: Mapping[str, Side], photos: Sequence[Path], workload: str = "search"
 ) -> dict[str, Any]:
-    """The first photo warms both sides up. The rest are timed."""
+    """The first photo warms every side up. The rest are timed."""
     warm_up, *fresh = photos
-    replay(peer, service, warm_up, search(service, warm_up)[1][:2])
+    calls = search(service, warm_up, workload)[1]
+    for side in sides.values():
+        side(warm_up, calls[:2])
 
     runs_s: dict[str, list[float]] = defaultdict(list)
     usage = []
     for photo in fresh:
         started_at = time.perf_counter()
-        result, calls = search(service, photo)
+        result, calls = search(service, photo, workload)
         runs_s["magus"].append(time.perf_counter() - started_at)
-        runs_s["same_calls"].append(seconds(replay, peer, service, photo, calls))
-        if with_algorithm_1:
-            literal = literal_algorithm_1(calls)
-            runs_s["algorithm_1"].append(seconds(replay, peer, service, photo, literal))
+        for name, side in sides.items():
+            runs_s[name].append(seconds(side, photo, calls))
         usage.append(asdict(result.usage))
-    median_s = {side: median(times) for side, times in runs_s.items()}
+    median_s = {name: median(times) for name, times in runs_s.items()}
     return {
         "median_s": median_s,
-        "speedup": {side: median_s[side] / median_s["magus"] for side in list(runs_s)[1:]},
+        "speedup": {name: median_s[name] / median_s["magus"] for name in sides},
         "runs_s": runs_s,
         "usage": usage,
     }

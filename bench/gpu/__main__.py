@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -93,7 +94,8 @@ def _search(run: Run) -> Figures:
     yield {"transformers_step_ms": run.step_ms(decode.peer_branch(peer), 32)}
     photos = sample_picture.save_many(1 + (1 if run.tiny else 5), run.work)
     with closing(run.service()) as service:
-        yield standard_search.measure(service, peer, photos, with_algorithm_1=False)
+        same_calls = partial(standard_search.replay, peer, service)
+        yield standard_search.measure(service, {"same_calls": same_calls}, photos)
 
 
 def _compiled_peer(run: Run) -> Figures:

@@ -82,7 +82,7 @@ def _native_read(data: torch.Tensor) -> Callable[[], object]:
     """A product of one row, with the data for weights, so that the native decoder is no faster."""
     width = data.shape[1]
     packed = native.pack(torch.ones(1, width), torch.zeros(1), torch.ones(width))
-    codes = data.view(torch.int8).view(-1, *packed.codes.shape[1:])
+    codes = data.view(torch.uint8).view(-1, *packed.codes.shape[1:])
     by_output = (part.repeat(len(codes)) for part in packed[3:])
     arrays = (part.numpy() for part in (*packed[:2], codes, *by_output))
     product = native.kernels().Linear(*arrays, width, native.Norm.NONE, 0.0, native.IDENTITY)
