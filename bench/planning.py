@@ -1,15 +1,15 @@
 """How often the Planner names the right media, and what cognition adds to a plain question."""
 
-import asyncio
 import json
 import statistics
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bench import report
-from magus import cognition
 from magus.api import Magus
+from magus.evaluation.run import evaluate
 from magus.service import Service
 
 LABELS = Path(__file__).parent / "labels"
@@ -20,30 +20,23 @@ def read_labels(name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (LABELS / name).read_text("utf-8").splitlines()]
 
 
-async def planned_media(service: Service, row: dict[str, Any]) -> set[str]:
-    """From the words and the kinds of the inputs, which are all that decides it."""
-    plan = await cognition.make_plan(
-        service.model().request(),
-        row["instruction"],
-        row["inputs"],
-        [],
-        is_closed=False,
-        max_revisions=service.profile.search.plan_revisions,
-    )
-    return {step.modality for step in plan.steps if step.task == "generate"}
-
-
 def accuracy(service: Service, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    async def plan_all() -> list[set[str]]:
-        return await asyncio.gather(*(planned_media(service, row) for row in rows))
+    """`magus eval instructions`, as counts."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (data := Path(scratch, "instructions.json")).write_text(json.dumps(list(rows)))
+        figures = evaluate("instructions", data, Path(scratch, "out"), service.profile, {})
+    scores = figures["arms"]["plan"]["scores"]
+    num_plain = sum(not row["generate"] for row in rows)
 
-    pairs = list(zip(asyncio.run(plan_all()), (set(row["generate"]) for row in rows), strict=True))
+    def count(name: str, total: int) -> int:
+        return total and round(scores[name]["value"] * total / 100)
+
     return {
         "instructions": len(rows),
-        "strict": sum(got == want for got, want in pairs),
-        "flexible": sum(got >= want and len(got - want) <= 1 for got, want in pairs),
-        "without_media": sum(not want for _, want in pairs),
-        "without_media_strict": sum(not want and not got for got, want in pairs),
+        "strict": count("strict", len(rows)),
+        "flexible": count("flexible", len(rows)),
+        "without_media": num_plain,
+        "without_media_strict": count("without media", num_plain),
     }
 
 

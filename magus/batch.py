@@ -1,7 +1,7 @@
 """`magus batch`: many questions at once, resumable."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from magus.batch_input import Row, RowId, read_rows
 from magus.batch_output import AnswerFile, OutputRow
 from magus.footage import subtitles_beside
+from magus.job import Job
 from magus.outputs import Outputs
 from magus.profile import SearchSettings
 from magus.search import together
@@ -20,6 +21,7 @@ from magus_runtime.media import media_kind
 
 # Enough to fill the steps. More would only hold more photos, and lose more work to a kill.
 ROWS_IN_FLIGHT = 8
+_LARGE_BYTES = 2**25  # a smaller file is hashed sooner than its digest is looked up
 
 
 class Tally(NamedTuple):
@@ -33,106 +35,117 @@ def run_batch(service: Service, questions: Path, out: Path, search: SearchSettin
     rows, line_errors = read_rows(questions)
     if out.exists() and out.samefile(questions):
         raise InputError(f"{out} is the questions file; choose another --out file")
-    with closing(AnswerFile(out)) as answers:
-        settings = _settings_record(service, search)
-        answers.require_settings(settings)
-        by_id = {row.id: row for row in rows}
-
-        notes = [f"id {row.id!r}: {warning}" for row in rows for warning in row.warnings]
-
-        def is_kept(old: OutputRow) -> bool:
-            if "error" in old:
-                return False
-            if (row := by_id.get(old["id"])) is None:  # no longer asked, but it took time to make
-                return True
-            if "skipped" in old["trace"]["stops"] and not search.plan_only:
-                return False
-            try:
-                is_same_row = old.get("row_digest") == _row_digest(row)
-                return is_same_row and old.get("media_digest") == _media_digest(row)
-            except InputError:  # the row itself has changed, into a bad one
-                return False
-            except OSError as error:  # an unplugged drive must not cost finished answers
-                notes.append(
-                    f"id {row.id!r}: kept, but {error.filename} cannot be read to check it"
-                )
-                return True
-
-        answers.keep_only(is_kept)
-        for error in line_errors:
-            answers.append({"id": None, "error": error})
-        done: set[RowId] = {old["id"] for old in answers.rows}
-        todo = [row for row in rows if row.id not in done]
-        errors = asyncio.run(_answer_all(service, todo, search, settings, answers))
-    return Tally(len(todo) - len(errors), len(rows) - len(todo), line_errors + errors, notes)
+    return Batch(service, search, out).run(rows, line_errors)
 
 
-def _settings_record(service: Service, search: SearchSettings) -> dict[str, Any]:
-    """All that decides an answer, besides its row."""
-    profile = service.profile
-    return {
-        "model": service.model().digest,
-        "backend": service.placement.backend,
-        "device": service.placement.device.type,
-        "precision": service.placement.precision,
-        **profile.model.model_dump(include={"image_tokens", "media_tokens", "video_frames"}),
-        **profile.model_dump(
-            include={"hearing", "long_video", "image", "video", "audio", "experts"}
-        ),
-        "remote": {
-            role: [remote.model, remote.logprobs, remote.thinking_tokens]
-            for remote in profile.remote.values()
-            for role in remote.roles
-        },
-        **search.model_dump(),
-    }
+class Batch:
+    """Fills one file of answers. `magus eval` extends it for each of its arms."""
 
+    label = "Answering"
 
-def _row_digest(row: Row) -> str:
-    fields, _ = row.parse()
-    return digest_of(fields.question, fields.choices, fields.media)
+    def __init__(self, service: Service, search: SearchSettings, out: Path) -> None:
+        self.service, self.search, self.out = service, search, out
+        self.outputs = Outputs(out.parent / f"{out.name}.files")
+        self.answers: dict[RowId, OutputRow] = {}  # kept and new, failures included
+        self._notes: list[str] = []
 
+    def run(self, rows: Sequence[Row], line_errors: Sequence[str] = ()) -> Tally:
+        self._notes = [f"id {row.id!r}: {warning}" for row in rows for warning in row.warnings]
+        with closing(AnswerFile(self.out)) as file:
+            settings, by_id = self.settings_record(), {row.id: row for row in rows}
+            file.require_settings(settings)
+            file.keep_only(lambda old: "error" not in old and self.keeps(old, by_id.get(old["id"])))
+            for error in line_errors:
+                file.append({"id": None, "error": error})
+            self.answers = {old["id"]: old for old in file.rows}
+            todo = [row for row in rows if row.id not in self.answers]
+            errors = asyncio.run(self.answer_all(todo, settings, file))
+        num_kept = len(rows) - len(todo)
+        return Tally(len(todo) - len(errors), num_kept, [*line_errors, *errors], self._notes)
 
-def _media_digest(row: Row) -> str:
-    _, paths = row.parse()
-    digests = [file_digest(path) for path in paths]
-    for path in paths:
-        if (beside := subtitles_beside(path)) and media_kind(path) in ("video", "audio"):
-            digests += map(file_digest, beside)
-    return digest_of(digests)
+    def settings_record(self) -> dict[str, Any]:
+        """All that decides an answer, besides its row."""
+        service, profile = self.service, self.service.profile
+        return {
+            "model": service.model().digest,
+            "backend": service.placement.backend,
+            "device": service.placement.device.type,
+            "precision": service.placement.precision,
+            **profile.model.model_dump(include={"image_tokens", "media_tokens", "video_frames"}),
+            **profile.model_dump(
+                include={"hearing", "long_video", "image", "video", "audio", "experts"}
+            ),
+            "remote": {
+                role: [remote.model, remote.logprobs, remote.thinking_tokens]
+                for remote in profile.remote.values()
+                for role in remote.roles
+            },
+            **self.search.model_dump(),
+        }
 
-
-async def _answer_all(
-    service: Service,
-    rows: list[Row],
-    search: SearchSettings,
-    settings: dict[str, Any],
-    answers: AnswerFile,
-) -> list[str]:
-    errors = []
-    outputs = Outputs(answers.path.with_name(f"{answers.path.name}.files"))
-
-    async def answer(row: Row) -> OutputRow:
+    def keeps(self, old: OutputRow, row: Row | None) -> bool:
+        if row is None:  # no longer asked, but it took time to make
+            return True
+        if "skipped" in old["trace"]["stops"] and not self.search.plan_only:
+            return False
         try:
-            fields, paths = row.parse()
-            job = await asyncio.to_thread(
-                service.prepare, fields.question, paths, fields.choices, search, outputs
+            is_same_row = old.get("row_digest") == self.row_digest(row)
+            return is_same_row and old.get("media_digest") == self.media_digest(row)
+        except InputError:  # the row itself has changed, into a bad one
+            return False
+        except OSError as error:  # an unplugged drive must not cost finished answers
+            self._notes.append(
+                f"id {row.id!r}: kept, but {error.filename} cannot be read to check it"
             )
-            media_digest = await asyncio.to_thread(_media_digest, row)
-            result = await job.run()
-        except Exception as error:  # whatever the cause, the row fails alone
-            errors.append(f"id {row.id!r}: {first_line(error)}")
-            return {"error": first_line(error)}
+            return True
+
+    async def answer_all(
+        self, rows: list[Row], settings: dict[str, Any], file: AnswerFile
+    ) -> list[str]:
+        errors = []
+
+        async def work(queue: Iterator[Row]) -> None:
+            for row in queue:
+                try:
+                    answer = await self.answer(row) | {"settings": settings}
+                except Exception as error:  # whatever the cause, the row fails alone
+                    errors.append(f"id {row.id!r}: {first_line(error)}")
+                    answer = {"error": first_line(error)}
+                self.answers[row.id] = {"id": row.id} | answer
+                file.append(self.answers[row.id])
+                update(advance=1)
+
+        with progress_bar(self.label, len(rows)) as update:
+            queue = iter(rows)
+            await together(work(queue) for _ in range(ROWS_IN_FLIGHT))
+        return errors
+
+    async def answer(self, row: Row) -> OutputRow:
+        job = await asyncio.to_thread(self.prepare, row)
+        media_digest = await asyncio.to_thread(self.media_digest, row)
+        result = await job.run()
         result.warnings.extend(row.warnings)
-        origin = {"row_digest": _row_digest(row), "media_digest": media_digest}
-        return result.to_dict() | origin | {"settings": settings}
+        return result.to_dict() | {"row_digest": self.row_digest(row), "media_digest": media_digest}
 
-    async def work(queue: Iterator[Row]) -> None:
-        for row in queue:
-            answers.append({"id": row.id} | await answer(row))
-            update(advance=1)
+    def prepare(self, row: Row) -> Job:
+        """It blocks."""
+        fields, paths = row.parse()
+        return self.service.prepare(
+            fields.question, paths, fields.choices, self.search, self.outputs
+        )
 
-    with progress_bar("Answering", len(rows)) as update:
-        queue = iter(rows)
-        await together(work(queue) for _ in range(ROWS_IN_FLIGHT))
-    return errors
+    def row_digest(self, row: Row) -> str:
+        fields, _ = row.parse()
+        return digest_of(fields.question, fields.choices, fields.media)
+
+    def media_digest(self, row: Row) -> str:
+        _, paths = row.parse()
+        digests = list(map(self._file_digest, paths))
+        for path in paths:
+            if (beside := subtitles_beside(path)) and media_kind(path) in ("video", "audio"):
+                digests += map(file_digest, beside)
+        return digest_of(digests)
+
+    def _file_digest(self, path: Path) -> str:
+        is_large = path.stat().st_size > _LARGE_BYTES
+        return self.service.cache.remembered(path, file_digest) if is_large else file_digest(path)

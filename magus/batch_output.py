@@ -39,7 +39,7 @@ class AnswerFile:
                 if settings.get(name) != value:
                     raise InputError(
                         f"{self.path} holds answers made with {name} = {value!r}, not "
-                        f"{settings.get(name)!r}; use those settings, or another --out file"
+                        f"{settings.get(name)!r}; use those settings, or another --out"
                     )
 
     def keep_only(self, is_kept: Callable[[OutputRow], bool]) -> None:

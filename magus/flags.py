@@ -47,7 +47,7 @@ def search_options(context: typer.Context) -> "SearchOptions":
     """The command's flags that have the names of search options."""
     from magus.profile import SearchOptions
 
-    options = {name: context.params[name] for name in SearchOptions.__annotations__}
+    options = {name: context.params.get(name) for name in SearchOptions.__annotations__}
     if (actions := options["actions"]) is not None:
         options["actions"] = actions.replace(",", " ").split()
     return cast(SearchOptions, options)

@@ -11,7 +11,7 @@ from magus.catalogue import Catalogue
 from magus.cognition import Plan, PlanStep
 from magus.footage import Footage
 from magus.generation.prompting import describe_goal
-from magus.generation.search import Generation, Goal
+from magus.generation.search import Effort, Generation, Goal
 from magus.journal import Journal, current_step
 from magus.outputs import Outputs
 from magus.profile import SearchSettings
@@ -70,6 +70,8 @@ class Job:
     scene: Scene
     confirm: Confirm | None = None  # asked before a step passes a limit
     on_saved: Callable[[Path], object] = lambda path: None
+    effort: Effort = "searched"
+    is_bare: bool = False  # the text is a generator's prompt and no request, so it gets no reply
     request: Request = field(init=False)
 
     def __post_init__(self) -> None:
@@ -242,17 +244,19 @@ class Job:
         self, step: PlanStep, scene: Scene, max_samples: float, expires_at: float | None
     ) -> _Delivery:
         modality, scene = step.modality, await self._glancing_at(scene, scene.footage)
-        with self.journal.timing(f"{modality}: prompts"):
-            description = await describe_goal(
-                self.request.playing("prompter"),
-                modality,
-                step.instruction,
-                self.order.text,
-                scene.parts,
-                scene.texts,
-            )
+        description = step.instruction
+        if not self.is_bare:
+            with self.journal.timing(f"{modality}: prompts"):
+                description = await describe_goal(
+                    self.request.playing("prompter"),
+                    modality,
+                    step.instruction,
+                    self.order.text,
+                    scene.parts,
+                    scene.texts,
+                )
         reference = None if modality == "audio" else await scene.reference()
-        goal = Goal(modality, description, reference, max_samples)
+        goal = Goal(modality, description, reference, max_samples, self.effort)
         experts = self.catalogue.for_generation(modality, self.settings)
         search = Generation(self.request, self.studio, self.journal, self.settings, goal, experts)
         try:
@@ -282,7 +286,7 @@ class Job:
                 answer, confidence = delivery.best.text, delivery.best.score
                 question = Question.parse(plan.steps[step].instruction, self.order.choices)
                 is_closed = bool(question.options)
-        if is_closed or not made:
+        if is_closed or self.is_bare or not made:
             return answer or "", confidence
         with self.journal.timing("speaking"):
             goals = {d.artifact.modality: d.goal for d in deliveries.values() if d.artifact}

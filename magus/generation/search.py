@@ -6,7 +6,7 @@ parent's. So a node is its ordered list of actions, and nodes share nothing.
 
 from collections.abc import Coroutine, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from magus.generation import prompting
 from magus.generation.judging import judge
@@ -22,12 +22,16 @@ from magus_runtime.media import Picture
 from magus_runtime.model import Request
 from magus_runtime.processors.base import Source
 
+# How far the work goes. The first two are the paper's baselines: one sample, which is not judged.
+Effort = Literal["given", "extended", "searched"]
+
 
 class Goal(NamedTuple):
     modality: str
     description: str  # what the Judger compares each sample with
     reference: Picture | None
     max_samples: float
+    effort: Effort = "searched"
 
 
 class Sample(NamedTuple):
@@ -116,6 +120,8 @@ class Generation:
 
     async def _write_prompt(self, sprout: Sprout[Sample]) -> str:
         goal, max_tokens = self._goal, self._settings.rewrite_tokens
+        if goal.effort == "given":
+            return goal.description
         prompter = self._model.playing("prompter")
         if (parent := sprout.parent) is None:
             return await prompting.extend(prompter, goal.modality, goal.description, max_tokens)
@@ -125,7 +131,9 @@ class Generation:
         )
 
     async def _judge(self, prompt: str, media: Source) -> Scored[Sample]:
-        modality, description, _, _ = self._goal
+        modality, description, *_ = self._goal
+        if self._goal.effort != "searched":
+            return Scored(Sample(prompt, media, {}), 0.0)
         try:
             with self._journal.timing(f"{modality}: judging"):
                 percept = await self._studio.perceive(media)

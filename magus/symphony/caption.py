@@ -17,6 +17,7 @@ from magus.symphony.passages import matches, passages, terms_of
 from magus.symphony.sighting import log_odds
 from magus.symphony.times import without_times
 from magus_runtime.clips import Cue, clock
+from magus_runtime.media import Subtitles
 from magus_runtime.player import Role
 from magus_runtime.prompt import Part
 
@@ -56,7 +57,7 @@ class Caption:
             return Finding(
                 pages[0].cue.text, None, [replace(self._moment(pages[0]), is_heard=False)], []
             )
-        if is_named or not self._terms:
+        if is_named or not self._terms or not inquiry.has("caption"):
             moments, parts, notes = await self.digest()
             return Finding(*await inquiry.answer("caption", parts), moments, parts, notes)
         if read := self._matching[:_NUM_READ]:
@@ -78,6 +79,8 @@ class Caption:
 
     async def digest(self) -> tuple[list[Moment], list[Part], dict[str, str]]:
         """A transcript of any length on one page: notes on its pages, then notes on those."""
+        if not self._inquiry.has("caption"):
+            return *await asyncio.to_thread(self._unread), {}
         moments, parts, notes = list[Moment](), list[Part](), dict[str, str]()
         for footage in dict.fromkeys(page.footage for page in self._pages):
             pages = [page for page in self._pages if page.footage is footage]
@@ -91,6 +94,18 @@ class Caption:
             notes = await self._analyse(parts)
             parts.append(f"\n{_listed(notes)}")
         return moments, parts, notes
+
+    def _unread(self) -> tuple[list[Moment], list[Part]]:
+        """Without this agent: the transcript as it is, as far as it fits beside the frames."""
+        inquiry, moments, parts = self._inquiry, list[Moment](), list[Part]()
+        for footage in dict.fromkeys(page.footage for page in self._pages):
+            cues = [passage.cue for passage in self._passages if passage.footage is footage]
+            percept = inquiry.senses.perceive(Subtitles(cues), 2 * len(inquiry.footage))
+            inquiry.journal.warn(*percept.warnings)
+            why = "the transcript was read"
+            moments.append(Moment(footage, cues[0].start_s, cues[-1].end_s, [], why))
+            parts += [*inquiry.heading(footage), *percept.parts]
+        return moments, parts
 
     @cached_property
     def _matching(self) -> list[_Passage]:

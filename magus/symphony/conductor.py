@@ -72,6 +72,7 @@ class Symphony:
         stills = Stills(self.model, self.perception.max_stills(), budget)
         inquiry = Inquiry(
             model=request,
+            senses=self.perception,
             journal=journal,
             search=search,
             settings=settings,

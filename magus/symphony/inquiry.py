@@ -21,6 +21,7 @@ from magus.symphony.forms import Form, form_of
 from magus.symphony.stills import Stills
 from magus_runtime.clips import clock
 from magus_runtime.model import Request
+from magus_runtime.perception import Perception
 from magus_runtime.player import Player, Role
 from magus_runtime.prompt import Message, Part, Prompt
 
@@ -73,6 +74,7 @@ class Finding:
 @dataclass
 class Inquiry:
     model: Request
+    senses: Perception
     journal: Journal
     search: SearchSettings
     settings: LongVideoSettings
@@ -112,6 +114,9 @@ class Inquiry:
         """Whether the question names a time so narrow that there is nothing to search."""
         spans = filter(None, map(self.span_of, self.footage))
         return bool(self.window) and all(end_s - start_s <= _INSTANT_S for start_s, end_s in spans)
+
+    def has(self, agent: Role) -> bool:
+        return agent in self.settings.agents
 
     def span_of(self, footage: Footage) -> tuple[float, float] | None:
         """The part of it that the question is about."""
@@ -169,7 +174,8 @@ class Inquiry:
         self, role: Role, parts: Sequence[Part], opening: str = "", is_brief: bool = False
     ) -> tuple[str, float]:
         """With its confidence. An open answer goes on from `opening`."""
-        model, parts = self.model.playing(role), [*self.context, *parts]
+        model = self.model.playing(role if self.has(role) else "planning")
+        parts = [*self.context, *parts]
         if answers := list(self.options.values()):
             return self._scored(*await choose(model, parts, self.text, answers, self.history))
         search, start = self.search, opening and f" {opening}"

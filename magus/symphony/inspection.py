@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from magus.replies import quoted, words_of
-from magus.symphony import ordering
+from magus.search import together
+from magus.symphony import ordering, roles
 from magus.symphony.inquiry import Finding, Inquiry, Moment
 from magus.symphony.passages import spoken_during
 from magus.symphony.sighting import supports
+from magus_runtime.player import Role
 from magus_runtime.prompt import Part
 
 _UNSEEN_BELIEF = 0.2  # a choice below this is taken to be nowhere in the video
@@ -14,7 +16,7 @@ _UNSEEN_BELIEF = 0.2  # a choice below this is taken to be nowhere in the video
 
 async def inspect(inquiry: Inquiry, moment: Moment) -> Finding:
     """The frame inspector: one range, with what is said in it."""
-    (parts,) = await inquiry.show_each([moment], inquiry.settings.look_frames)
+    (parts,) = await _seen(inquiry, [moment], inquiry.settings.look_frames)
     if words := spoken_during(moment.footage.cues, moment.start_s, moment.end_s):
         parts.append(f"\nSaid meanwhile: {quoted(words)}")
     return Finding(*await inquiry.answer_about("perception", moment, parts), [moment], parts)
@@ -24,7 +26,8 @@ async def compare(inquiry: Inquiry, moments: Sequence[Moment]) -> Finding:
     """Multi-segment analysis: a frame of each range, in the order of their times."""
     choices = inquiry.choices or []
     if [words_of(moment.subject) for moment in moments] == list(map(words_of, choices)):
-        beliefs = await supports(inquiry, "perception", moments, inquiry.settings.grade_frames)
+        role: Role = "perception" if inquiry.has("perception") else "grounding"
+        beliefs = await supports(inquiry, role, moments, inquiry.settings.grade_frames)
         ranked = sorted(zip(choices, moments, beliefs, strict=True), key=lambda c: c[2] or 0)
         if inquiry.form.asks_which_is_shown:
             if inquiry.form.is_negated:
@@ -35,7 +38,7 @@ async def compare(inquiry: Inquiry, moments: Sequence[Moment]) -> Finding:
     played = sorted(moments, key=inquiry.place_of)
     if answer := ordering.answer_by_order(inquiry, moments):
         return Finding(answer, None, played, [])
-    shown = await inquiry.show_each(played[: inquiry.stills.max_per_call], 1)
+    shown = await _seen(inquiry, played[: inquiry.stills.max_per_call], 1)
     parts = [*(part for frame in shown for part in frame), f"\n{ordering.told(played)}"]
     return Finding(*await inquiry.answer("perception", parts), played, parts)
 
@@ -48,5 +51,18 @@ async def survey(inquiry: Inquiry) -> tuple[list[Moment], list[Part]]:
     )
     why = f"skimmed in {count} frames"
     moments = [inquiry.stretch(footage, *span, why, count) for footage, span in spans]
-    shown = await inquiry.show_each(moments[: inquiry.stills.max_per_call], count)
+    shown = await _seen(inquiry, moments[: inquiry.stills.max_per_call], count)
     return moments, [part for frames in shown for part in frames]
+
+
+async def _seen(inquiry: Inquiry, moments: Sequence[Moment], count: int) -> list[list[Part]]:
+    """Frames of each. Without this agent, Planning has only Grounding's few words on them."""
+
+    async def described(moment: Moment, frames: list[Part]) -> list[Part]:
+        if not frames:
+            return []
+        seen = await inquiry.remark("grounding", frames, roles.RATIONALE, roles.RATIONALE_START)
+        return [*inquiry.heading(moment.footage), f"\nFrom {moment.range}: {quoted(seen)}"]
+
+    shown = await inquiry.show_each(moments, count)
+    return shown if inquiry.has("perception") else await together(map(described, moments, shown))

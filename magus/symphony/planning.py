@@ -90,7 +90,8 @@ class Planning:
         inquiry.journal.announce("node", {"id": index} | asdict(self._node(index)))
         self._finding, self._leads = None, [lead for lead in self._leads if not lead.is_heard]
         if verdict.critique is None:
-            return "deadline" if inquiry.is_late else "accepted"
+            passed = "accepted" if inquiry.has("reflection") else "unjudged"
+            return "deadline" if inquiry.is_late else passed
         stop = self._limit
         self._history.append("answer")
         return stop or ("doubted" if len(self._proposals) > inquiry.settings.reflections else None)
@@ -111,12 +112,13 @@ class Planning:
         if last == "search" and self._leads:
             return ["look"]
         is_new = not self._finding  # no answer waits for the critic
+        can_ground = inquiry.has("grounding")
         offers = {
             "answer": not is_new,
             "look": bool(self._leads) and can_see and last != "look",
-            "search": is_new and self._grounding.can_search,
+            "search": is_new and can_ground and self._grounding.can_search,
             "listen": is_new and self._caption.has_words and "listen" not in history,
-            "compare": not history and can_see,
+            "compare": not history and can_ground and can_see,
             "overview": not history or not (self._finding or self._proposals or self._leads),
         }
         if last in ("compare", "overview"):
@@ -171,11 +173,11 @@ class Planning:
 
     def _node(self, index: int) -> Node:
         actions, finding, verdict = proposal = self._proposals[index]
-        notes = finding.notes | {
-            "evidence": ", ".join(moment.range for moment in finding.moments),
-            "reflection": verdict.critique or "credible",
-        }
-        score = proposal.score if self._inquiry.is_scored else None
+        notes = finding.notes | {"evidence": ", ".join(moment.range for moment in finding.moments)}
+        score = finding.confidence
+        if self._inquiry.has("reflection"):
+            notes["reflection"], score = verdict.critique or "credible", proposal.score
+        score = score if self._inquiry.is_scored else None
         return Node(0, actions, index - 1 if index else None, score, finding.text, notes)
 
     def _conclude(self, stop: str) -> Searched:

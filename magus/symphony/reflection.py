@@ -25,6 +25,8 @@ class Verdict(NamedTuple):
 async def reflect(inquiry: Inquiry, finding: Finding) -> Verdict:
     """A verdict that cannot be read does not pass."""
     moments, settings = finding.moments, inquiry.settings
+    if not inquiry.has("reflection"):
+        return Verdict([0.5] * len(moments), None)  # unchecked, so at even odds
     if all(moment.is_heard for moment in moments):
         odds = await relevance(inquiry, "reflection", finding.parts) or 0
         supports = [sighting.belief_from(odds + moment.odds) for moment in moments]

@@ -1,0 +1,83 @@
+"""GenEval, VBench and AudioCaps. Their own scorers judge what is laid out here."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import ClassVar
+
+from magus.batch_output import OutputRow
+from magus.evaluation.arms import GENERATION
+from magus.evaluation.benchmark import Benchmark, Replies
+from magus.evaluation.item import Item
+from magus.evaluation.source import Record, Source
+
+_MAX_NAME_BYTES = 255
+
+
+class _Generation(Benchmark):
+    arms = GENERATION
+    num_samples: ClassVar[int]  # of each prompt
+
+    def first(self, items: list[Item], limit: int) -> list[Item]:
+        return items[: limit * self.num_samples]
+
+    def reply(self, row: OutputRow) -> str:
+        return row["artifacts"][0]["path"]
+
+
+class GenEval(_Generation):
+    patterns = ("*evaluation_metadata.jsonl",)
+    keys = ("tag", "prompt", "include")
+    tasks = ("image",)
+    num_samples = 4
+
+    def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
+        for sample in range(self.num_samples):
+            target = f"{index:05}/samples/{sample:04}.png"
+            yield Item(target, record["prompt"], record=record, target=target)
+
+    def scorer_files(self, replies: Replies) -> dict[str, str]:
+        return {
+            f"{str(item.target).partition('/')[0]}/metadata.jsonl": json.dumps(item.record) + "\n"
+            for item, reply in replies
+            if reply
+        }
+
+
+class VBench(_Generation):
+    patterns = ("VBench_full_info.json",)
+    keys = ("prompt_en", "dimension")
+    tasks = ("video",)
+    num_samples = 5
+
+    def read(self, source: Source) -> list[Item]:
+        """A prompt may be listed for several dimensions."""
+        return list({item.id: item for item in super().read(source)}.values())
+
+    def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
+        for sample in range(self.num_samples):
+            target = _file_name(f"{record['prompt_en']}-{sample}.mp4")
+            yield Item(target, record["prompt_en"], target=target)
+
+
+class AudioCaps(_Generation):
+    patterns = ("test.csv",)
+    keys = ("audiocap_id", "youtube_id", "caption")
+    tasks = ("audio",)
+    num_samples = 1
+
+    def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
+        if None in record:
+            raise ValueError("it has more cells than the header; put the caption in quotes")
+        target = _file_name(f"{record['audiocap_id'].strip()}.wav")
+        yield Item(target, record["caption"].strip(), record=record, target=target)
+
+    def scorer_files(self, replies: Replies) -> dict[str, str]:
+        lines = (json.dumps({"path": path} | item.record) + "\n" for item, path in replies if path)
+        return {"files.jsonl": "".join(lines)}
+
+
+def _file_name(name: str) -> str:
+    if "/" in name or "\0" in name or len(os.fsencode(name)) > _MAX_NAME_BYTES:
+        raise ValueError(f"the scorer needs a file named {name!r:.60}, and none can be")
+    return name

@@ -1,0 +1,132 @@
+"""`magus eval`: reads a benchmark, runs each arm, and stores what they scored and cost."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from magus.batch_output import OutputRow
+from magus.evaluation import generation, long_video, own, sweep, understanding
+from magus.evaluation.arms import AS_SERVED, MAGUS, Arm
+from magus.evaluation.benchmark import Benchmark, as_json
+from magus.evaluation.item import Item
+from magus.evaluation.report import FORMAT, Marking
+from magus.evaluation.source import Source
+from magus.evaluation.trial import Trial
+from magus.outputs import Outputs
+from magus.profile import Profile, SearchOptions
+from magus.service import Service
+from magus.validation import unknown
+from magus_engines.errors import InputError
+
+BENCHMARKS: dict[str, Benchmark] = {
+    "mme": understanding.MME(),
+    "mmau": understanding.MMAU(),
+    "videoespresso": understanding.VideoEspresso(),
+    "lvbench": long_video.LVBench(),
+    "longvideobench": long_video.LongVideoBench(),
+    "video-mme": long_video.VideoMME(),
+    "video-mme-subtitles": long_video.SubtitledVideoMME(),
+    "mlvu": long_video.MLVU(),
+    "geneval": generation.GenEval(),
+    "vbench": generation.VBench(),
+    "audiocaps": generation.AudioCaps(),
+    "instructions": own.Instructions(),
+    "batch": own.AnsweredBatch(),
+}
+
+
+def evaluate(
+    name: str,
+    data: Path,
+    out: Path,
+    profile: Profile,
+    options: SearchOptions,
+    arm_names: Sequence[str] | None = None,
+    limit: int | None = None,
+    is_sweep: bool = False,
+) -> dict[str, Any]:
+    """The report, which is also stored. docs/evaluation.md describes it."""
+    if (benchmark := BENCHMARKS.get(name := name.lower())) is None:
+        raise InputError(unknown("benchmark", name, list(BENCHMARKS)))
+    if (task := options.get("task") or benchmark.tasks[0]) not in benchmark.tasks:
+        raise InputError(
+            f"{name} runs as the task {' or '.join(benchmark.tasks)}; leave out --task"
+        )
+    profile = profile.model_copy(update={"search": profile.search_with(options | {"task": task})})
+    if is_sweep and (arm_names is not None or options.get("threshold") is not None):
+        raise InputError("--sweep is one run for all thresholds; leave out --arms and --threshold")
+    arms = _sweep_arm(benchmark, profile) if is_sweep else _chosen(benchmark, arm_names)
+    out = Outputs(out).folder
+    _require_ours(out / "report.json", name)
+    items, num_listed = _read(benchmark, Source(data.expanduser(), out), limit)
+    marking = Marking(benchmark, items)
+    if is_sweep and not marking.has_answers:
+        raise InputError(f"{data} withholds its answers, which --sweep needs; use another split")
+
+    rows: dict[str, list[OutputRow]] = {}
+    for arm_name, arm in arms.items():
+        # Models of its own, so that no arm finds another's work in their caches.
+        with closing(Service(arm.applied_to(profile))) as service:
+            rows[arm_name] = Trial(service, name, items, out / arm_name, arm.effort).rows()
+        replies = list(zip(items, marking.replies(rows[arm_name]), strict=True))
+        for file_name, text in benchmark.scorer_files(replies).items():
+            _write(out / arm_name / file_name, text.encode(errors="replace"))
+
+    report = {"format": FORMAT, "benchmark": name} | marking.report(rows, num_listed)
+    if is_sweep:
+        report["sweep"] = marking.sweep(rows["sweep"])
+        sweep.draw(report["sweep"], f"{name}, {len(items)} questions", out / "sweep.png")
+    _write(out / "report.json", as_json(report).encode())
+    return report
+
+
+def _chosen(benchmark: Benchmark, names: Sequence[str] | None) -> dict[str, Arm]:
+    for name in [] if names is None else names or [""]:
+        if name not in benchmark.arms:
+            raise InputError(unknown("arm", name, list(benchmark.arms)))
+    return {name: benchmark.arms[name] for name in names or benchmark.arms}
+
+
+def _sweep_arm(benchmark: Benchmark, profile: Profile) -> dict[str, Arm]:
+    if benchmark.arms not in (MAGUS, AS_SERVED) or profile.search.task != "answer":
+        raise InputError("--sweep is for the reasoning search: mme, mmau, videoespresso or batch")
+    if profile.search.deadline is not None:
+        raise InputError("--sweep needs searches that run to their end; leave out the deadline")
+    return {"sweep": replace(benchmark.arms["search"], search={"threshold": 1})}
+
+
+def _require_ours(path: Path, name: str) -> None:
+    if not path.exists():
+        return
+    with suppress(json.JSONDecodeError, UnicodeError):
+        match json.loads(path.read_bytes()):
+            case {"format": int(version), "benchmark": _} if version > FORMAT:
+                raise InputError(f"{path} has the newer format {version}; upgrade magus")
+            case {"format": int(), "benchmark": benchmark} if benchmark == name:
+                return
+    raise InputError(f"{path} is not a report on {name}; choose another --out")
+
+
+def _read(benchmark: Benchmark, source: Source, limit: int | None) -> tuple[list[Item], int]:
+    """The items to run, and how many the benchmark has."""
+    if not (listed := benchmark.read(source)):
+        raise InputError(f"{source.data} has no questions; check --data")
+    ((id_, count),) = Counter(item.id for item in listed).most_common(1)
+    if count > 1:
+        raise InputError(f"{source.data} has the item {id_!r} {count} times; give --data one copy")
+    items = benchmark.first(listed, limit) if limit else listed
+    for path in source.staged.keys() & {path for item in items for path in item.media}:
+        if not path.exists():
+            _write(path, source.staged[path])
+    return items, len(listed)
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (draft := path.with_name(f".{path.name}.partial")).write_bytes(content)
+    draft.replace(path)

@@ -1,0 +1,142 @@
+"""One arm's pass over the items: a batch that also keeps what each of them cost."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from magus.batch import Batch
+from magus.batch_input import Row, RowId
+from magus.batch_output import AnswerFile, OutputRow
+from magus.evaluation.item import Item
+from magus.generation.search import Effort
+from magus.job import Job
+from magus.search import seed_of
+from magus.service import Service
+from magus_engines.cache import digest_of
+from magus_engines.progress import progress_bar
+from magus_runtime.media import media_kind, open_media
+
+Cost = dict[str, float]
+COUNTS = ("calls", "prompt_tokens", "cached_tokens", "generated_tokens")
+
+
+class _SharedClock:
+    """Runs at 1/n of real time while n items are in flight, so their times add up to the run's."""
+
+    def __init__(self) -> None:
+        self._read_at, self._shared_s, self._num_in_flight = time.perf_counter(), 0.0, 0
+
+    def read_s(self, num_joining: int = 0) -> float:
+        now = time.perf_counter()
+        self._shared_s += (now - self._read_at) / max(1, self._num_in_flight)
+        self._read_at, self._num_in_flight = now, self._num_in_flight + num_joining
+        return self._shared_s
+
+
+class Trial(Batch):
+    """Its answers go into `folder`.jsonl, and what it generates into `folder`."""
+
+    def __init__(
+        self,
+        service: Service,
+        benchmark: str,
+        items: Sequence[Item],
+        folder: Path,
+        effort: Effort = "searched",
+    ) -> None:
+        super().__init__(service, service.settings({}), folder.with_name(f"{folder.name}.jsonl"))
+        self.label = f"{benchmark}, {folder.name}"
+        self._benchmark, self._folder, self._effort = benchmark, folder, effort
+        self._items = {item.id: item for item in items}
+        self._clock = _SharedClock()
+        self._started_s: dict[RowId, float] = {}
+        self._node_costs: dict[RowId, dict[int, Cost]] = {}
+        self._indexing_s: dict[RowId, float] = {}
+
+    def rows(self) -> list[OutputRow]:
+        """Runs what is left to do, and gives one for each item."""
+        self.run([item.row for item in self._items.values()])
+        with suppress(OSError):
+            self.outputs.folder.rmdir()
+        return [self.answers[id_] for id_ in self._items]
+
+    def settings_record(self) -> dict[str, Any]:
+        return {"benchmark": self._benchmark, "effort": self._effort} | super().settings_record()
+
+    def row_digest(self, row: Row) -> str:
+        """Without the media's names, so that moving the benchmark's folder costs no answers."""
+        item = self._items[row.id]
+        return digest_of(item.text, item.options, item.kinds)
+
+    def keeps(self, old: OutputRow, row: Row | None) -> bool:
+        target = row and self._items[row.id].target
+        return super().keeps(old, row) and (not target or (self._folder / target).exists())
+
+    async def answer_all(
+        self, rows: list[Row], settings: dict[str, Any], file: AnswerFile
+    ) -> list[str]:
+        """What stays on disk is made first, or the first arm would pay for the others."""
+        firsts = {tuple(self._items[row.id].media): row for row in reversed(rows)}
+        firsts.pop((), None)
+        if firsts:
+            with progress_bar("Reading the media", len(firsts)) as update:
+                for row in reversed(firsts.values()):
+                    with suppress(Exception):  # it fails again in its turn, and is counted then
+                        await self._index(row)
+                    update(advance=1)
+        return await super().answer_all(rows, settings, file) if rows else []
+
+    async def _index(self, row: Row) -> None:
+        await asyncio.to_thread(self.media_digest, row)
+        media = self._items[row.id].media
+        if await asyncio.to_thread(self._has_long_recording, media):
+            job = await asyncio.to_thread(super().prepare, row)
+            assert job.symphony
+            started_at = time.perf_counter()
+            await job.symphony.index(job.scene.footage, self.search.encoding)
+            self._indexing_s[row.id] = time.perf_counter() - started_at
+
+    def _has_long_recording(self, media: Sequence[Path]) -> bool:
+        over_s = -1 if self.search.task == "long-video" else self.service.profile.long_video.over_s
+        recordings = (path for path in media if media_kind(path) in ("video", "audio"))
+        return any(getattr(open_media(path), "duration_s", 0) > over_s for path in recordings)
+
+    async def answer(self, row: Row) -> OutputRow:
+        target = self._items[row.id].target
+        if target:  # an earlier prompt's file must not be scored for this one
+            (self._folder / target).unlink(missing_ok=True)
+        self._started_s[row.id] = self._clock.read_s(+1)
+        try:
+            answer = await super().answer(row)
+        finally:
+            seconds = self._clock.read_s(-1) - self._started_s.pop(row.id)
+            node_costs = self._node_costs.pop(row.id, {})
+        answer["cost"] = {"seconds": seconds} | {name: answer["usage"][name] for name in COUNTS}
+        answer["node_costs"] = [cost for _, cost in sorted(node_costs.items())]
+        answer["indexing_s"] = self._indexing_s.get(row.id, 0)
+        if target:
+            (artifact,) = answer["artifacts"]
+            (self._folder / target).parent.mkdir(parents=True, exist_ok=True)
+            artifact["path"] = str(Path(artifact["path"]).replace(self._folder / target))
+        return answer
+
+    def prepare(self, row: Row) -> Job:
+        job, item = super().prepare(row), self._items[row.id]
+        job.order.kinds.extend(item.kinds)
+        if item.target:  # each sample has its own noise, which is the same in every arm
+            job.effort, job.is_bare = self._effort, True
+            job.settings = self.search.replaced({"seed": seed_of(self.search, [item.target])})
+        elif self.search.task == "answer" and not job.symphony:
+            costs = self._node_costs[row.id] = {}
+
+            def note_cost(event: str, fields: dict[str, Any]) -> None:
+                if event == "node":
+                    seconds = self._clock.read_s() - self._started_s[row.id]
+                    counts = {name: getattr(job.request.account, name) for name in COUNTS}
+                    costs[fields["id"]] = {"seconds": seconds} | counts
+
+            job.journal.listener = note_cost
+        return job
