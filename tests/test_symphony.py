@@ -14,6 +14,7 @@ from magus.cognition import Plan, PlanStep
 from magus_runtime.clips import Sound
 from magus_runtime.embedding import Embedder
 from magus_runtime.media import save_media
+from magus_runtime.model import Request
 from tests import colour_sense, videos
 from tests.videos import scenes
 
@@ -262,6 +263,31 @@ def test_a_transcript_of_any_length_is_read_a_page_at_a_time(ask, oracle, tmp_pa
     assert max(map(len, texts)) < 3500
     assert len(set(re.findall(r"Line (\d+) ", " ".join(texts)))) == 5000
     assert ranges(result) == [(0, 19_999)]
+
+
+@pytest.mark.parametrize("off", ["grounding", "perception", "caption", "reflection", "all"])
+def test_an_agent_that_is_switched_off_makes_no_call(
+    ask, oracle, story, subtitles, monkeypatch, off
+):
+    played, agents = set(), {"grounding", "perception", "caption", "reflection"}
+    monkeypatch.setattr(Request, "playing", lambda self, role: played.add(role) or self)
+    kept = set() if off == "all" else agents - {off}
+    for question, choices in [
+        (GREEN, None),
+        ("Which of these is shown?", ["pink", "blue"]),
+        ("What is the video about?", None),
+        ("What is on screen when she mentions Oslo?", None),
+    ]:
+        assert ask(question, [story, subtitles], {"agents": sorted(kept)}, choices=choices).text
+    assert played == {"planning", *kept}
+    assert bool(oracle.pieces) == bool(kept)
+    assert any("nine crowns" in text for text, _ in oracle.prompts)
+
+
+def test_without_perception_the_answer_is_read_from_groundings_words(ask, oracle):
+    ask(GREEN, keys={"agents": ["grounding"]})
+    text, seen = oracle.prompts[-1]
+    assert ('From 00:58 to 01:04: "green"' in text, text.endswith(GREEN), seen) == (True, True, [])
 
 
 def test_two_videos_are_searched_together(ask, oracle, story, tmp_path):

@@ -10,6 +10,7 @@ from magus.evaluation.arms import MAGUS, Arm
 from magus.evaluation.item import Item
 from magus.evaluation.scores import Draws, Sheet
 from magus.evaluation.source import Record, Source
+from magus.question import LETTERS, checked_text
 from magus_engines.errors import InputError, first_line
 
 Replies = Sequence[tuple[Item, str]]  # an item that got none has ""
@@ -31,7 +32,9 @@ class Benchmark:
         for path, records in tables.items():
             for index, record in enumerate(records):
                 try:
-                    items += self.items(record, index, source)
+                    for item in self.items(record, index, source):
+                        checked_text(item.text, "its question")
+                        items.append(item)
                 except (LookupError, TypeError, ValueError, AttributeError) as error:
                     cause = f"it has no {error}" if type(error) is KeyError else first_line(error)
                     raise InputError(f"cannot use record {index + 1} of {path}: {cause}") from None
@@ -63,6 +66,17 @@ class Benchmark:
 
 def as_json(value: object) -> str:
     return json.dumps(value, indent=1, default=str) + "\n"
+
+
+def texts_of(listed: object) -> list[str]:
+    if not isinstance(listed, list):
+        raise TypeError(f"{listed!r:.60} should be a list")
+    return [str(text).strip() for text in listed]
+
+
+def option_at(options: Sequence[str], letter: str) -> str:
+    """A letter that names none gives "", which no reply equals."""
+    return dict(zip(LETTERS, options, strict=False)).get(letter.strip(), "")
 
 
 def groups_of(record: Record, keys: Iterable[str]) -> list[str]:

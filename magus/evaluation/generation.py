@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Iterator
-from typing import ClassVar
+from itertools import groupby, islice
 
+from magus.batch_input import RowId
 from magus.batch_output import OutputRow
 from magus.evaluation.arms import GENERATION
 from magus.evaluation.benchmark import Benchmark, Replies
@@ -16,10 +17,11 @@ _MAX_NAME_BYTES = 255
 
 class _Generation(Benchmark):
     arms = GENERATION
-    num_samples: ClassVar[int]  # of each prompt
 
     def first(self, items: list[Item], limit: int) -> list[Item]:
-        return items[: limit * self.num_samples]
+        """Prompts, each with all of its samples."""
+        prompts = islice(groupby(items, lambda item: item.text), limit)
+        return [item for _, samples in prompts for item in samples]
 
     def reply(self, row: OutputRow) -> str:
         return row["artifacts"][0]["path"]
@@ -29,10 +31,9 @@ class GenEval(_Generation):
     patterns = ("*evaluation_metadata.jsonl",)
     keys = ("tag", "prompt", "include")
     tasks = ("image",)
-    num_samples = 4
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
-        for sample in range(self.num_samples):
+        for sample in range(4):
             target = f"{index:05}/samples/{sample:04}.png"
             yield Item(target, record["prompt"], record=record, target=target)
 
@@ -48,14 +49,17 @@ class VBench(_Generation):
     patterns = ("VBench_full_info.json",)
     keys = ("prompt_en", "dimension")
     tasks = ("video",)
-    num_samples = 5
 
     def read(self, source: Source) -> list[Item]:
         """A prompt may be listed for several dimensions."""
-        return list({item.id: item for item in super().read(source)}.values())
+        prompts: dict[str, dict[RowId, Item]] = {}
+        for item in super().read(source):
+            prompts.setdefault(item.text, {})[item.id] = item
+        return [item for samples in prompts.values() for item in samples.values()]
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
-        for sample in range(self.num_samples):
+        # The scorer of flickering drops the videos that move, so it asks for more.
+        for sample in range(25 if "temporal_flickering" in record["dimension"] else 5):
             target = _file_name(f"{record['prompt_en']}-{sample}.mp4")
             yield Item(target, record["prompt_en"], target=target)
 
@@ -64,7 +68,6 @@ class AudioCaps(_Generation):
     patterns = ("test.csv",)
     keys = ("audiocap_id", "youtube_id", "caption")
     tasks = ("audio",)
-    num_samples = 1
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
         if None in record:

@@ -8,11 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from magus.evaluation.arms import SYMPHONY
-from magus.evaluation.benchmark import Benchmark, Replies, as_json, groups_of
+from magus.evaluation.benchmark import Benchmark, Replies, as_json, groups_of, option_at, texts_of
 from magus.evaluation.item import Item
 from magus.evaluation.scores import Draws, Sheet
 from magus.evaluation.source import Record, Source, read_table
-from magus.question import LETTERS
 
 _OPTION_LINE = re.compile(r"\n\s*\([A-F]\)")
 _NO_SUBTITLES = "its subtitles are missing, so it was asked without them"
@@ -43,8 +42,9 @@ class LVBench(_LongVideo):
         video = source.video(record["key"], f"../videos/{record['key']}")
         for asked in record.get("qa", [record]):
             text, *options = map(str.strip, _OPTION_LINE.split(asked["question"]))
-            answer = _option(options, asked["answer"])
-            yield Item(str(asked["uid"]), text, [video], options, answer, [*asked["question_type"]])
+            answer = option_at(options, asked["answer"])
+            types = texts_of(asked["question_type"])
+            yield Item(str(asked["uid"]), text, [video], options, answer, types)
 
 
 class LongVideoBench(_LongVideo):
@@ -53,7 +53,7 @@ class LongVideoBench(_LongVideo):
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
         given = record.get("candidates") or [record.get(f"option{i}", "N/A") for i in range(5)]
-        options = ["" if text == "N/A" else text.strip() for text in given]
+        options = ["" if text == "N/A" else text for text in texts_of(given)]
         right = record.get("correct_choice")
         media, warnings = [source.media(record["video_path"])], []
         if not (subtitles := source.media(record["subtitle_path"])).exists():
@@ -61,7 +61,7 @@ class LongVideoBench(_LongVideo):
         elif text := _as_subrip(read_table(subtitles), record):
             media.append(source.stage(text.encode(errors="replace"), ".srt"))
         yield Item(
-            record["id"],
+            str(record["id"]),
             record["question"],
             media,
             options,
@@ -76,13 +76,13 @@ class VideoMME(_LongVideo):
     keys = ("videoID", "question_id", "options")
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
-        options = [re.sub(r"^[A-D]\.", "", text.strip()).strip() for text in record["options"]]
+        options = [re.sub(r"^[A-D]\.\s*", "", text) for text in texts_of(record["options"])]
         yield Item(
-            record["question_id"],
+            str(record["question_id"]),
             record["question"],
             [source.video(record["videoID"], f"../data/{record['videoID']}")],
             options,
-            _option(options, record["answer"]),
+            option_at(options, record["answer"]),
             groups_of(record, ["duration", "domain", "task_type"]),
             record,
         )
@@ -115,16 +115,16 @@ class MLVU(_LongVideo):
     is_split = True
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
-        options, text = [option.strip() for option in record["candidates"]], record["question"]
+        options, text = texts_of(record["candidates"]), record["question"]
         if "video_name" in record:  # the hub's table
             name, task = record["video_name"], record["task_type"]
-            text, answer = _OPTION_LINE.split(text)[0], _option(options, record["answer"])
+            text, answer = _OPTION_LINE.split(text)[0], option_at(options, record["answer"])
         else:
             name, task = record["video"], record["question_type"]
-            answer = record["answer"].strip() if "answer" in record else None
+            answer = str(record["answer"]).strip() if "answer" in record else None
         filed = f"{_MLVU_FOLDERS.get(task, task)}/{name}"
         video = source.media(filed, f"../video/{filed}", name)
-        id_ = record.get("question_id", f"{task}/{index}")
+        id_ = str(record.get("question_id", f"{task}/{index}"))
         yield Item(id_, text, [video], options, answer, [task])
 
     def scores(self, sheet: Sheet) -> dict[str, Draws]:
@@ -137,11 +137,6 @@ class MLVU(_LongVideo):
             for item, reply in replies
         ]
         return {"predictions.json": as_json(records)}
-
-
-def _option(options: list[str], letter: str) -> str:
-    """A letter that names none gives "", which no reply equals."""
-    return dict(zip(LETTERS, options, strict=False)).get(letter.strip(), "")
 
 
 def _as_subrip(cues: list[Record], record: Record) -> str:

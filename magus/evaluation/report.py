@@ -90,10 +90,10 @@ class Marking:
             yield f"these are the first {len(items)} of {num_listed} items, and no fair sample"
         if not self.has_answers:
             yield "nothing is scored here; give each arm's folder to the benchmark's scorer"
-        elif num_void := sum(_has_no_right_reply(item) for item in items):
+        elif num_void := sum(map(self._has_no_right_reply, items)):
             yield f"{num_void} items have no answer among their options, and count as wrong"
         if self.has_answers and self._resamples.num_clusters < _FEW_CLUSTERS:
-            yield f"the intervals rest on under {_FEW_CLUSTERS} independent items, so are too narrow"
+            yield f"with under {_FEW_CLUSTERS} independent items, the intervals are too narrow"
 
         fate = "count as wrong" if self.has_answers else "a scorer may leave them out"
         for name, rows in arms.items():
@@ -119,9 +119,9 @@ class Marking:
                 "one also pays for importing, downloading or building it"
             )
 
-
-def _has_no_right_reply(item: Item) -> bool:
-    return not item.answer or (bool(item.options) and item.answer not in item.options)
+    def _has_no_right_reply(self, item: Item) -> bool:
+        replies = item.options or [item.answer or ""]
+        return not (item.answer and any(self._benchmark.is_right(item, r) for r in replies))
 
 
 def describe(report: Mapping[str, Any]) -> str:
@@ -132,13 +132,13 @@ def describe(report: Mapping[str, Any]) -> str:
     headline, *others = list(first["scores"]) or [None]
     losses = [key for key in _LOSSES if key in first]
 
-    table = [
-        [label, *([headline, f"gain over {first_name}"] if headline else []), *_COSTS, *losses]
-    ]
+    marks = [headline, f"gain over {first_name}"][: len(arms)] if headline else []
+    table = [[label, *marks, *_COSTS, *losses]]
     for name, arm in arms.items():
         cells = [name]
         if score := arm["scores"].get(headline):
-            cells += [_interval(score), "" if arm is first else _interval(score["gain"], "+")]
+            gain = "" if arm is first else _interval(score["gain"], "+")
+            cells += [_interval(score), gain][: len(arms)]
         cells += [f"{arm['cost'][key]:.{2 if key == 'seconds' else 1}f}" for key in _COSTS]
         table.append(cells + [str(arm[key]) for key in losses])
     title = f"{report['benchmark']}: {report['items']} items; costs are means over those that ran"

@@ -56,7 +56,8 @@ def evaluate(
         raise InputError(
             f"{name} runs as the task {' or '.join(benchmark.tasks)}; leave out --task"
         )
-    profile = profile.model_copy(update={"search": profile.search_with(options | {"task": task})})
+    search = profile.search_with(options | {"task": task, "plan_only": False})
+    profile = profile.model_copy(update={"search": search})
     if is_sweep and (arm_names is not None or options.get("threshold") is not None):
         raise InputError("--sweep is one run for all thresholds; leave out --arms and --threshold")
     arms = _sweep_arm(benchmark, profile) if is_sweep else _chosen(benchmark, arm_names)
@@ -122,6 +123,11 @@ def _read(benchmark: Benchmark, source: Source, limit: int | None) -> tuple[list
     for path in source.staged.keys() & {path for item in items for path in item.media}:
         if not path.exists():
             _write(path, source.staged[path])
+    if all(item.media and not item.media[0].exists() for item in items):
+        raise InputError(
+            f"none of the media of these questions is there, such as {items[0].media[0]}; "
+            "download and unpack them under --data"
+        )
     return items, len(listed)
 
 

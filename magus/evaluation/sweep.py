@@ -53,7 +53,8 @@ def draw(sweep: dict[str, Any], title: str, path: Path) -> None:
     confidence.legend()
 
     points = sweep["points"]
-    thresholds, (name, plain) = [p["threshold"] for p in points], [*points[0]["scores"].items()][0]
+    thresholds = [point["threshold"] for point in points]
+    name, plain = next(iter(points[0]["scores"].items()))
     scores = [point["scores"][name] for point in points]
     accuracy.plot(thresholds, [score["value"] for score in scores], ".-")
     if plain["low"] is not None:

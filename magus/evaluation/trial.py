@@ -23,7 +23,7 @@ Cost = dict[str, float]
 COUNTS = ("calls", "prompt_tokens", "cached_tokens", "generated_tokens")
 
 
-class _SharedClock:
+class SharedClock:
     """Runs at 1/n of real time while n items are in flight, so their times add up to the run's."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Trial(Batch):
         self.label = f"{benchmark}, {folder.name}"
         self._benchmark, self._folder, self._effort = benchmark, folder, effort
         self._items = {item.id: item for item in items}
-        self._clock = _SharedClock()
+        self._clock = SharedClock()
         self._started_s: dict[RowId, float] = {}
         self._node_costs: dict[RowId, dict[int, Cost]] = {}
         self._indexing_s: dict[RowId, float] = {}
@@ -64,7 +64,10 @@ class Trial(Batch):
         return [self.answers[id_] for id_ in self._items]
 
     def settings_record(self) -> dict[str, Any]:
-        return {"benchmark": self._benchmark, "effort": self._effort} | super().settings_record()
+        record: dict[str, Any] = {"benchmark": self._benchmark, "effort": self._effort}
+        if self._effort == "searched" and self.search.task in self.service.profile.generators:
+            record["max_generation_s"] = self.service.profile.runtime.max_generation_s  # cuts it
+        return record | super().settings_record()
 
     def row_digest(self, row: Row) -> str:
         """Without the media's names, so that moving the benchmark's folder costs no answers."""
@@ -119,9 +122,12 @@ class Trial(Batch):
         answer["indexing_s"] = self._indexing_s.get(row.id, 0)
         if target:
             (artifact,) = answer["artifacts"]
-            (self._folder / target).parent.mkdir(parents=True, exist_ok=True)
-            artifact["path"] = str(Path(artifact["path"]).replace(self._folder / target))
+            artifact["path"] = self._lay_out(Path(artifact["path"]), target)
         return answer
+
+    def _lay_out(self, made: Path, target: str) -> str:
+        (path := self._folder / target).parent.mkdir(parents=True, exist_ok=True)
+        return str(made.replace(path))
 
     def prepare(self, row: Row) -> Job:
         job, item = super().prepare(row), self._items[row.id]

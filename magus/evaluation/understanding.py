@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from magus.evaluation.benchmark import Benchmark, Replies, as_json, groups_of
+from magus.evaluation.benchmark import Benchmark, Replies, as_json, groups_of, option_at, texts_of
 from magus.evaluation.item import Item
 from magus.evaluation.scores import Draws, Sheet
 from magus.evaluation.source import Record, Source
-from magus.question import LETTERS
 from magus.validation import read_text
 
 _PERCEPTION = (
@@ -51,8 +50,7 @@ class MME(Benchmark):
             raise ValueError(f"MME has no answer {answer!r} in a category {category!r}")
         path = source.media(image) if isinstance(image, str) else source.stage(image["bytes"], "")
         about = {"question_id": name, "category": category}
-        # The two questions on an image differ in their answers, and may not in their words.
-        yield Item(f"{name}/{answer}", text, [path], ["yes", "no"], answer, [category], about)
+        yield Item(f"{name}#{index}", text, [path], ["yes", "no"], answer, [category], about)
 
     def first(self, items: list[Item], limit: int) -> list[Item]:
         """In whole pairs."""
@@ -90,8 +88,8 @@ class MMAU(Benchmark):
             str(record["id"]),
             record["question"],
             [source.media(record["audio_id"], Path(record["audio_id"]).name)],
-            [choice.strip() for choice in record["choices"]],
-            (record.get("answer") or "").strip() or None,
+            texts_of(record["choices"]),
+            str(record.get("answer") or "").strip() or None,
             groups_of(record, ["task", "difficulty", "sub-category"]),
             record,
         )
@@ -111,12 +109,12 @@ class MMAU(Benchmark):
 
 class VideoEspresso(Benchmark):
     patterns = ("bench_hard.json", "bench_final.json")
-    keys = ("video_path", "question", "options", "correct_answer")
+    keys = ("video_path", "question", "options")
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
-        options = [re.sub(r"^\([A-Z]\):?", "", text.strip()).strip() for text in record["options"]]
-        letter = re.search("[A-D]", record["correct_answer"])
-        answer = options[LETTERS.index(letter[0])] if letter else ""
+        options = [re.sub(r"^\([A-Z]\):?\s*", "", text) for text in texts_of(record["options"])]
+        letter = re.search("[A-D]", record.get("correct_answer") or "")
+        answer = option_at(options, letter[0]) if letter else None
         video = source.media(record["video_path"])
         groups = groups_of(record, ["task"])
         yield Item(index, record["question"], [video], options, answer, groups, record)

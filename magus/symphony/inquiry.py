@@ -118,6 +118,10 @@ class Inquiry:
     def has(self, agent: Role) -> bool:
         return agent in self.settings.agents
 
+    @property
+    def can_see(self) -> bool:
+        return self.has("perception") or self.has("grounding")
+
     def span_of(self, footage: Footage) -> tuple[float, float] | None:
         """The part of it that the question is about."""
         return (self.window or times.WHOLE).within(footage.duration_s)

@@ -45,7 +45,8 @@ async def compare(inquiry: Inquiry, moments: Sequence[Moment]) -> Finding:
 
 async def survey(inquiry: Inquiry) -> tuple[list[Moment], list[Part]]:
     """The global summary's frames: evenly spaced over each video, or over the times named."""
-    spans = [(f, span) for f in inquiry.footage if f.frames and (span := inquiry.span_of(f))]
+    videos = [footage for footage in inquiry.footage if footage.frames and inquiry.can_see]
+    spans = [(video, span) for video in videos if (span := inquiry.span_of(video))]
     count = max(
         1, int(min(inquiry.stills.max_per_call, inquiry.stills.num_left)) // max(1, len(spans))
     )

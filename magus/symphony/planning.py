@@ -108,7 +108,8 @@ class Planning:
         if self._limit and (self._finding or self._proposals):
             return ["answer"]
         last = history[-1] if history else None
-        can_see = any(f.frames for f in inquiry.footage) and inquiry.stills.num_left > 0
+        has_frames = any(f.frames for f in inquiry.footage) and inquiry.stills.num_left > 0
+        can_see = has_frames and inquiry.can_see
         if last == "search" and self._leads:
             return ["look"]
         is_new = not self._finding  # no answer waits for the critic
