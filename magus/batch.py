@@ -11,7 +11,7 @@ from magus.batch_output import AnswerFile, OutputRow
 from magus.footage import subtitles_beside
 from magus.job import Job
 from magus.outputs import Outputs
-from magus.profile import SearchSettings
+from magus.profile import Profile, SearchSettings
 from magus.search import together
 from magus.service import Service
 from magus_engines.cache import digest_of, file_digest
@@ -36,6 +36,26 @@ def run_batch(service: Service, questions: Path, out: Path, search: SearchSettin
     if out.exists() and out.samefile(questions):
         raise InputError(f"{out} is the questions file; choose another --out file")
     return Batch(service, search, out).run(rows, line_errors)
+
+
+def settings_record(service: Service, profile: Profile, search: SearchSettings) -> dict[str, Any]:
+    """All that decides an answer, besides its row."""
+    return {
+        "model": service.model().digest,
+        "backend": service.placement.backend,
+        "device": service.placement.device.type,
+        "precision": service.placement.precision,
+        **profile.model.model_dump(include={"image_tokens", "media_tokens", "video_frames"}),
+        **profile.model_dump(
+            include={"hearing", "long_video", "image", "video", "audio", "experts"}
+        ),
+        "remote": {
+            role: [remote.model, remote.logprobs, remote.thinking_tokens]
+            for remote in profile.remote.values()
+            for role in remote.roles
+        },
+        **search.model_dump(),
+    }
 
 
 class Batch:
@@ -64,24 +84,7 @@ class Batch:
         return Tally(len(todo) - len(errors), num_kept, [*line_errors, *errors], self._notes)
 
     def settings_record(self) -> dict[str, Any]:
-        """All that decides an answer, besides its row."""
-        service, profile = self.service, self.service.profile
-        return {
-            "model": service.model().digest,
-            "backend": service.placement.backend,
-            "device": service.placement.device.type,
-            "precision": service.placement.precision,
-            **profile.model.model_dump(include={"image_tokens", "media_tokens", "video_frames"}),
-            **profile.model_dump(
-                include={"hearing", "long_video", "image", "video", "audio", "experts"}
-            ),
-            "remote": {
-                role: [remote.model, remote.logprobs, remote.thinking_tokens]
-                for remote in profile.remote.values()
-                for role in remote.roles
-            },
-            **self.search.model_dump(),
-        }
+        return settings_record(self.service, self.service.profile, self.search)
 
     def keeps(self, old: OutputRow, row: Row | None) -> bool:
         if row is None:  # no longer asked, but it took time to make

@@ -76,8 +76,11 @@ def test_a_run_resumes_and_refuses_other_settings(evaluate, questions, data, out
     assert (status, len(after), after[0] == before[0], after[1] == before[1]) == (0, 3, True, False)
     assert "gain over base" in table
 
-    status, _, err = evaluate("batch", "--arms", "search", "--beam", 1)
-    assert (status, "beam = 3" in err, stored(out / "search.jsonl")) == (2, True, after)
+    (out / "base.jsonl").unlink()
+    status, _, err = evaluate("batch", "--threshold", 0.5)
+    assert (status, "with threshold = 0.8" in err) == (2, True)
+    assert "image_tokens" in evaluate("batch", "--arms", "base", image_tokens=128)[2]
+    assert (stored(out / "search.jsonl"), (out / "base.jsonl").exists()) == (after, False)
     assert "not a report on mme" in evaluate("mme")[2]
     save(out / "report.json", {"format": 2, "benchmark": "batch"})
     assert "upgrade magus" in evaluate("batch")[2]
@@ -87,7 +90,8 @@ def test_a_sweep_gives_what_a_run_at_each_threshold_would(evaluate, questions, d
     save(
         data / "questions.jsonl", [row | {"question": f"What is {row['id']}?"} for row in questions]
     )
-    status, report, _ = evaluate("batch", "--sweep", "--depth", 2)
+    # One node a round, since what siblings have spent by a node's end depends on timing.
+    status, report, _ = evaluate("batch", "--sweep", "--beam", 1)
     rows = stored(out / "sweep.jsonl")
     assert (status, open_media(out / "sweep.png").kind) == (0, "image")
     calls = [point["cost"]["calls"] for point in report["sweep"]["points"]]
@@ -98,7 +102,7 @@ def test_a_sweep_gives_what_a_run_at_each_threshold_would(evaluate, questions, d
     root, best = max(((s[0], max(s)) for s in gains), key=lambda pair: pair[1] - pair[0])
     assert best > root
     threshold = (root + best) / 2
-    evaluate("batch", "--arms", "search", "--depth", 2, "--threshold", threshold)
+    evaluate("batch", "--arms", "search", "--beam", 1, "--threshold", threshold)
     for id_, real in stored(out / "search.jsonl").items():
         replayed = at_threshold(rows[id_], threshold)
         assert replayed["text"] == real["text"]

@@ -116,6 +116,7 @@ class MLVU(_LongVideo):
 
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
         options, text = texts_of(record["candidates"]), record["question"]
+        answer: str | None
         if "video_name" in record:  # the hub's table
             name, task = record["video_name"], record["task_type"]
             text, answer = _OPTION_LINE.split(text)[0], option_at(options, record["answer"])

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from magus.batch_output import OutputRow
+from magus.batch_output import AnswerFile, OutputRow
 from magus.evaluation import generation, long_video, own, sweep, understanding
 from magus.evaluation.arms import AS_SERVED, MAGUS, Arm
 from magus.evaluation.benchmark import Benchmark, as_json
 from magus.evaluation.item import Item
 from magus.evaluation.report import FORMAT, Marking
 from magus.evaluation.source import Source
-from magus.evaluation.trial import Trial
+from magus.evaluation.trial import Trial, arm_settings
 from magus.outputs import Outputs
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
@@ -62,7 +62,7 @@ def evaluate(
         raise InputError("--sweep is one run for all thresholds; leave out --arms and --threshold")
     arms = _sweep_arm(benchmark, profile) if is_sweep else _chosen(benchmark, arm_names)
     out = Outputs(out).folder
-    _require_ours(out / "report.json", name)
+    _require_ours(report_path := out / ("sweep.json" if is_sweep else "report.json"), name)
     items, num_listed = _read(benchmark, Source(data.expanduser(), out), limit)
     marking = Marking(benchmark, items)
     if is_sweep and not marking.has_answers:
@@ -72,16 +72,19 @@ def evaluate(
     for arm_name, arm in arms.items():
         # Models of its own, so that no arm finds another's work in their caches.
         with closing(Service(arm.applied_to(profile))) as service:
+            if not rows and not is_sweep:
+                _require_same_settings(service, profile, name, out)
             rows[arm_name] = Trial(service, name, items, out / arm_name, arm.effort).rows()
         replies = list(zip(items, marking.replies(rows[arm_name]), strict=True))
         for file_name, text in benchmark.scorer_files(replies).items():
             _write(out / arm_name / file_name, text.encode(errors="replace"))
 
-    report = {"format": FORMAT, "benchmark": name} | marking.report(rows, num_listed)
+    report: dict[str, Any] = {"format": FORMAT, "benchmark": name}
+    report |= marking.report(rows, num_listed)
     if is_sweep:
         report["sweep"] = marking.sweep(rows["sweep"])
         sweep.draw(report["sweep"], f"{name}, {len(items)} questions", out / "sweep.png")
-    _write(out / "report.json", as_json(report).encode())
+    _write(report_path, as_json(report).encode())
     return report
 
 
@@ -110,6 +113,15 @@ def _require_ours(path: Path, name: str) -> None:
             case {"format": int(), "benchmark": benchmark} if benchmark == name:
                 return
     raise InputError(f"{path} is not a report on {name}; choose another --out")
+
+
+def _require_same_settings(service: Service, profile: Profile, name: str, out: Path) -> None:
+    """Of every arm in the folder, also those not asked for now, before any of them is added to."""
+    for arm_name, arm in BENCHMARKS[name].arms.items():
+        if (path := out / f"{arm_name}.jsonl").exists():
+            with closing(AnswerFile(path)) as answers:
+                settings = arm_settings(service, arm.applied_to(profile), name, arm.effort)
+                answers.require_settings(settings)
 
 
 def _read(benchmark: Benchmark, source: Source, limit: int | None) -> tuple[list[Item], int]:

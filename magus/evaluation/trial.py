@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from magus.batch import Batch
+from magus.batch import Batch, settings_record
 from magus.batch_input import Row, RowId
 from magus.batch_output import AnswerFile, OutputRow
 from magus.evaluation.item import Item
 from magus.generation.search import Effort
 from magus.job import Job
+from magus.profile import Profile
 from magus.search import seed_of
 from magus.service import Service
 from magus_engines.cache import digest_of
@@ -34,6 +35,19 @@ class SharedClock:
         self._shared_s += (now - self._read_at) / max(1, self._num_in_flight)
         self._read_at, self._num_in_flight = now, self._num_in_flight + num_joining
         return self._shared_s
+
+
+def arm_settings(
+    service: Service, profile: Profile, benchmark: str, effort: Effort
+) -> dict[str, Any]:
+    """`profile` may differ from the service's in what an arm changes."""
+    record = settings_record(service, profile, profile.search)
+    record |= {"benchmark": benchmark, "effort": effort}
+    if profile.search.task in ("answer", "long-video"):
+        del record["generation_threshold"]  # --threshold sets it too, though nothing is generated
+    elif effort == "searched":
+        record["max_generation_s"] = profile.runtime.max_generation_s  # it can cut a search short
+    return record
 
 
 class Trial(Batch):
@@ -64,10 +78,7 @@ class Trial(Batch):
         return [self.answers[id_] for id_ in self._items]
 
     def settings_record(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"benchmark": self._benchmark, "effort": self._effort}
-        if self._effort == "searched" and self.search.task in self.service.profile.generators:
-            record["max_generation_s"] = self.service.profile.runtime.max_generation_s  # cuts it
-        return record | super().settings_record()
+        return arm_settings(self.service, self.service.profile, self._benchmark, self._effort)
 
     def row_digest(self, row: Row) -> str:
         """Without the media's names, so that moving the benchmark's folder costs no answers."""
