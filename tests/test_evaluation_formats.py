@@ -185,9 +185,12 @@ def test_vbench_names_each_sample_once_after_its_prompt(tmp_path):
 def test_a_table_from_a_spreadsheet_reads_as_a_clean_one(tmp_path):
     lines = ["audiocap_id,youtube_id,start_time,caption", '7,abc,30,"Rain, then wind"']
     clean = read("audiocaps", save(tmp_path / "a/test.csv", "\n".join(lines)))
+    lines = ["Audiocap ID, YouTube ID,start_time,Caption ", '7.0,abc,30,"Rain, then wind"']
     text = "\ufeff\r\n" + "\r\n\r\n".join(lines) + "\r\n,,,\r\n"
-    assert read("audiocaps", save(tmp_path / "my data/test (1).csv", text).parent) == clean
-    assert [(item.text, item.target) for item in clean] == [("Rain, then wind", "7.wav")]
+    saved = read("audiocaps", save(tmp_path / "my data/test (1).csv", text).parent)
+    assert [(item.text, item.target) for item in clean + saved] == [
+        ("Rain, then wind", "7.wav")
+    ] * 2
 
 
 def test_an_instruction_is_covered_with_at_most_one_medium_too_many(tmp_path):
@@ -207,6 +210,7 @@ def test_an_instruction_is_covered_with_at_most_one_medium_too_many(tmp_path):
         ({"question": "Is it?", "answer": "No"}, "yes", False),
         ({"question": "What?", "answer": "tram"}, " A Tram.", True),
         ({"question": "What?", "answer": "tram"}, "Not a tram.", False),
+        ({"question": "Where?", "answer": "cafe\u0301"}, "Caf\u00e9", True),
         ({"question": "How many?", "answer": 0, "choices": [0, 1]}, "0", True),
         ({"question": "Which?", "answer": "a", "choices": ["a", "A"]}, "A", False),
     ],
@@ -222,11 +226,11 @@ ASKED = {"id": 1, "audio_id": "a.wav", "question": "Who?", "choices": ["a", "b"]
 @pytest.mark.parametrize(
     ("name", "file", "content", "message"),
     [
-        ("mmau", "notes.json", [{"title": "mine"}], "no records with audio_id"),
+        ("mmau", "notes.json", [{"title": "mine"}], "no records with audio_id.*keys .'title"),
         ("mmau", "mmau.json", '[{"id": 1', "not valid JSON"),
         ("mmau", "mmau.json", [ASKED, {"id": 2}], "record 2 .* has no 'question'"),
         ("mmau", "mmau.json", [ASKED | {"choices": "a, b"}], "should be a list"),
-        ("mmau", "mmau.json", [ASKED | {"question": None}], "question is empty"),
+        ("mmau", "mmau.json", [ASKED | {"question": None}], "prompt is empty"),
         ("mme", "color/1.txt", "Is it? Yes", "has no 'answer'"),
         ("vbench", "a.json", [{"prompt_en": "../cat", "dimension": []}], "file named"),
         ("audiocaps", "test.csv", "audiocap_id,youtube_id,caption\n1,a,b,c", "in quotes"),

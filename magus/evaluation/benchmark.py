@@ -33,7 +33,7 @@ class Benchmark:
             for index, record in enumerate(records):
                 try:
                     for item in self.items(record, index, source):
-                        checked_text(item.text, "its question")
+                        checked_text(item.text, "its question or prompt")
                         items.append(item)
                 except (LookupError, TypeError, ValueError, AttributeError) as error:
                     cause = f"it has no {error}" if type(error) is KeyError else first_line(error)

@@ -72,7 +72,7 @@ class AudioCaps(_Generation):
     def items(self, record: Record, index: int, source: Source) -> Iterator[Item]:
         if None in record:
             raise ValueError("it has more cells than the header; put the caption in quotes")
-        target = _file_name(f"{record['audiocap_id'].strip()}.wav")
+        target = _file_name(f"{record['audiocap_id'].strip().removesuffix('.0')}.wav")
         yield Item(target, record["caption"].strip(), record=record, target=target)
 
     def scorer_files(self, replies: Replies) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from magus.batch_input import Row, read_rows
@@ -54,7 +55,8 @@ class AnsweredBatch(Benchmark):
             if len(alike) != 1:
                 raise InputError(f"the answer {answer!r} is not one of {offered}; make it one")
             (answer,) = alike
-        groups = [f"category: {category}"] if (category := row.data.get("category")) else []
+        category = _plain(str(row.data.get("category") or ""))
+        groups = [f"category: {category}"] if category else []
         return Item(row.id, fields.question, media, options, answer, groups, warnings=row.warnings)
 
     def is_right(self, item: Item, reply: str) -> bool:
@@ -96,4 +98,5 @@ def _listed(media: list[str]) -> str:
 
 def _plain(text: str) -> str:
     """Without case, a leading article, or the punctuation around it."""
-    return re.sub(r"^(an?|the) ", "", " ".join(text.casefold().split()).strip("\"'.,!?。 "))
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return re.sub(r"^(an?|the) ", "", " ".join(words).strip("\"'“”.,!?。 "))

@@ -70,26 +70,27 @@ class Source:
 
     def tables(self, patterns: Sequence[str], keys: Sequence[str]) -> dict[Path, list[Record]]:
         """Those with the keys ("a|b" for either): by their official names, or else by any."""
-        fault = None
+        faults: list[str] = []
 
-        def fits(records: list[Record]) -> bool:
+        def fits(path: Path, records: list[Record]) -> bool:
+            found = [key for key in (records or [{}])[0] if key]
+            faults.append(f"{path.name} starts with the keys {found!r:.80}")
             return any(all(set(key.split("|")) & set(record) for key in keys) for record in records)
 
         def read_stray(path: Path) -> list[Record]:
-            nonlocal fault
             try:
                 return read_table(path)
             except InputError as error:
-                fault = fault or error
+                faults.append(str(error))
                 return []
 
         for paths, read in self._candidates(patterns, read_stray):
-            if tables := {path: records for path in paths if fits(records := read(path))}:
+            if tables := {path: records for path in paths if fits(path, records := read(path))}:
                 return tables
         wanted = ", ".join(key.replace("|", " or ") for key in keys)
         raise InputError(
             f"{self.data} has no records with {wanted}, as in {patterns[0]}; "
-            "check the benchmark's name and --data" + (f" ({fault})" if fault else "")
+            "check the benchmark's name and --data" + (f" ({faults[0]})" if faults else "")
         )
 
     def _candidates(
@@ -131,6 +132,7 @@ def _parse(path: Path) -> object:
         return json.loads(text)
     if path.suffix.lower() == ".csv":
         rows = csv.DictReader(io.StringIO(text.strip()), skipinitialspace=True)
+        rows.fieldnames = ["_".join(name.lower().split()) for name in rows.fieldnames or []]
         return [row for row in rows if any(row.values())]
     records = []
     for number, line in enumerate(text.split("\n"), 1):
