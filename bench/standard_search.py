@@ -44,8 +44,12 @@ class _Recorder(Request):
         return await super().choose(prompt, options)
 
 
-def search(service: Service, photo: Path, workload: str = "search") -> tuple[Result, list[Recorded]]:
-    job = service.prepare(QUESTION, photo, None, service.settings(WORKLOADS[workload].options or {}))
+def search(
+    service: Service, photo: Path, workload: str = "search"
+) -> tuple[Result, list[Recorded]]:
+    job = service.prepare(
+        QUESTION, photo, None, service.settings(WORKLOADS[workload].options or {})
+    )
     job.request = recorder = _Recorder(job.model)
     recorder.calls, recorder.ignores_end = [], True
     return asyncio.run(job.run()), recorder.calls

@@ -21,7 +21,11 @@ Threshold = Annotated[
 Beam = Annotated[int | None, Option(help="Nodes that grow in each round.")]
 Depth = Annotated[int | None, Option(help="Most rounds of growth.")]
 Expansion = Annotated[
-    str | None, Option(metavar="selector|all", help="Grow a node by one action, or by each.")
+    str | None,
+    Option(
+        metavar="auto|selector|all",
+        help="Grow a node by one action, or by each. auto rereads a closed question instead.",
+    ),
 ]
 Actions = Annotated[
     str | None, Option(metavar="A,B", help="The only actions that a search may take.")

@@ -100,7 +100,7 @@ class SearchSettings(_Section):
     generation_threshold: float = Field(ge=0, le=1)
     beam: int = Field(ge=1, le=64)
     depth: int = Field(ge=0, le=64)
-    expansion: Literal["selector", "all"]
+    expansion: Literal["auto", "selector", "all"]
     actions: list[str] | None = None
     augmenters: bool
     advice_tokens: int = Field(ge=1)

@@ -10,6 +10,8 @@ from magus_engines.errors import InputError
 
 LETTERS = string.ascii_uppercase
 _YES_NO = ("yes", "no")
+_MAX_ORDERS = 4
+_CROSS_REFERENCE = re.compile(r"(?i:\bthe (above|below)\b)|\b[A-Z]\)?,? (and|or|nor|&) \(?[A-Z]\b")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Question:
     options: dict[str, str] = field(default_factory=dict)
     answer_format: str = ""  # the prompt's last line
     reply_start: str = ""
+    stem: str | None = None  # of a lettered question, the text before its options
 
     @classmethod
     def parse(cls, text: str, choices: Sequence[str] | None = None) -> Self:
@@ -51,7 +54,18 @@ class Question:
             dict(zip(LETTERS, meanings, strict=False)),
             "Answer with the letter.",
             reply_start=" Answer:",
+            stem=text,
         )
+
+    def orders(self) -> list[Self]:
+        """This, and the same with its choices rotated, unless one of them refers to others."""
+        choices = list(self.options.values())
+        if self.stem is None or any(map(_CROSS_REFERENCE.search, choices)):
+            return [self]
+        count = min(len(choices), _MAX_ORDERS)
+        shifts = (i * len(choices) // count for i in range(count))
+        rotations = (choices[shift:] + choices[:shift] for shift in shifts)
+        return [self.lettered(self.stem, rotated, rotated) for rotated in rotations]
 
 
 def checked_text(text: object, what: str) -> str:

@@ -2,7 +2,7 @@
 
 The Answer agent makes the root. Any other node is the Summarizer's answer, given the advice of the
 node's actions. Advice and the Selector's ranking depend only on the question and its media, so each
-is made once a search.
+is made once a search. Under `expansion = "auto"`, a closed answer is reread instead.
 """
 
 import asyncio
@@ -11,9 +11,10 @@ from collections import Counter
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
-from magus import roles
+from magus import rereading, roles
 from magus.generation.prompting import imagine
 from magus.journal import Journal
 from magus.profile import SearchSettings
@@ -36,6 +37,7 @@ class Answer(NamedTuple):
     text: str
     is_complete: bool = True
     is_scored: bool = True  # a remote model may give no probabilities
+    beliefs: rereading.Beliefs | None = None  # of a closed one
 
 
 class Advice(NamedTuple):
@@ -70,6 +72,8 @@ class Reasoning:
         self._ranking: list[int] | None = None
 
     async def run(self, expires_at: float | None = None) -> Searched:
+        if self._rereads:
+            return await self._reread(expires_at)
         grown, best, stop = await self._search(expires_at)
         if not best.content.is_complete:
             self._journal.is_cut_off = True
@@ -79,6 +83,53 @@ class Reasoning:
         nodes = list(map(self._node, grown))
         media = [[s for name in node.notes for s in self._advice[name].media] for node in nodes]
         return Searched(nodes, media, grown.index(best), stop)
+
+    @property
+    def _rereads(self) -> bool:
+        """Not if the user has named, added or switched on any action."""
+        are_stock_experts = all(
+            isinstance(action, roles.Expert) and action.name in roles.ACTIONS
+            for action in self._actions
+        )
+        is_auto = self._settings.expansion == "auto" and self._settings.actions is None
+        return is_auto and are_stock_experts and bool(self._question.options)
+
+    async def _reread(self, expires_at: float | None) -> Searched:
+        """The pooled node includes the root's reading, so it wins even if it is less confident."""
+        self._actions = []
+        _, root, stop = await self._search(expires_at)
+        nodes = [self._node(root)]
+        if not root.content.is_scored:
+            stop = "unjudged" if stop == "exhausted" else stop
+        elif stop == "exhausted":
+            try:
+                async with asyncio.timeout_at(expires_at) as deadline:
+                    await asyncio.sleep(0)  # a deadline that has passed fires before any work
+                    answer, score, notes = await self._pool(root.content)
+            except (PromptTooLongError, NoChoiceError) as error:
+                self._journal.warn(f"the question was not reread: {first_line(error)}")
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+                stop = "deadline"
+            else:
+                nodes.append(Node(0, [rereading.NAME], 0, score, answer, notes))
+                self._journal.announce("node", {"id": 1} | asdict(nodes[1]))
+        return Searched(nodes, [[] for _ in nodes], len(nodes) - 1, stop)
+
+    async def _pool(self, root: Answer) -> rereading.Pooled:
+        scene, blind = self._scene, None
+        with self._journal.timing("answer: rereading"):
+            # Anything else that was perceived, or said before, would be taken out with the guess.
+            if self._question.stem is not None and scene.kinds == {"image"} and not scene.history:
+                (blank,) = (await self._studio.perceive(rereading.BLANK)).parts
+                blanks = [part if isinstance(part, str) else blank for part in scene.parts]
+                blind = partial(self._plain_prompt, seen=blanks)
+            assert root.beliefs
+            model = self._model.playing("answer")
+            return await rereading.reread(
+                model, self._question, root.beliefs, self._plain_prompt, blind
+            )
 
     def _node(self, grown: Grown[Answer]) -> Node:
         names = [self._actions[action].name for action in sorted(grown.actions)]
@@ -147,9 +198,11 @@ class Reasoning:
         return self._answers[names]
 
     async def _root(self) -> Scored[Answer]:
-        question = self._question
-        prompt = self._prompt(None, (), [question.answer_format], question.reply_start)
-        return await self._answer(prompt, ["answer"])
+        return await self._answer(self._plain_prompt(self._question), ["answer"])
+
+    def _plain_prompt(self, question: Question, seen: Sequence[Part] | None = None) -> Prompt:
+        ending = [question.answer_format]
+        return self._prompt(None, (), ending, question.reply_start, question.text, seen)
 
     async def _summarize(self, actions: list[roles.Action]) -> Scored[Answer]:
         question, names = self._question, [action.name for action in actions]
@@ -179,8 +232,9 @@ class Reasoning:
         winner = choice.ranking[0]
         is_raw = self._settings.closed_confidence == "raw"
         scores = choice.raw_probabilities if is_raw else choice.probabilities
+        beliefs = dict(zip(options.values(), choice.probabilities, strict=True))
         return Scored(
-            Answer(list(options.values())[winner], True, choice.is_scored),
+            Answer(list(beliefs)[winner], True, choice.is_scored, beliefs),
             scores[winner] * choice.is_scored,
         )
 
@@ -250,6 +304,8 @@ class Reasoning:
         notes: Sequence[Part] = (),
         ending: Sequence[str] = (),
         reply_start: str = "",
+        text: str | None = None,
+        seen: Sequence[Part] | None = None,
     ) -> Prompt:
         """What the calls share comes first, so that its KV is computed once.
 
@@ -259,9 +315,9 @@ class Reasoning:
         if self._settings.prompt_order == "role_first":
             system, instruction = [Message("system", [instruction or roles.ANSWER])], None
         rest = [f"\n{line}" for line in (instruction, *ending) if line]
-        seen = self._scene.new_parts
+        seen = self._scene.new_parts if seen is None else seen
         lead = "Question: " if seen and isinstance(seen[-1], str) else ""  # as after a transcript
-        parts = [*seen, lead + self._question.text, *notes, *rest]
+        parts = [*seen, lead + (text or self._question.text), *notes, *rest]
         return Prompt([*system, *self._scene.history, Message("user", parts)], reply_start)
 
     async def _generate(

@@ -58,7 +58,8 @@ async def search(
     on_scored: Callable[[int, Grown[C]], None] = lambda id_, node: None,
 ) -> Outcome[C]:
     """`expires_at` is on the event loop's clock. The root is always finished, even past it."""
-    expansion = Expansion.__members__[settings.expansion]
+    selects = settings.expansion != "all"
+    expansion = Expansion.__members__["selector" if selects else "all"]
     scheduler = BeamScheduler(
         num_actions, settings.beam, settings.depth, threshold, expansion, ordered
     )
@@ -66,7 +67,7 @@ async def search(
     contents: dict[int, C] = {}
 
     async def open_round() -> list[int]:
-        beam = scheduler.beam if settings.expansion == "selector" else []
+        beam = scheduler.beam if selects else []
         ids = scheduler.expand(await together(agents.rank(contents[id_]) for id_ in beam))
         nodes = scheduler.nodes
         for id_ in ids:

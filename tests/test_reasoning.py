@@ -61,7 +61,8 @@ def text_of(prompt):
 
 def run(model, kinds=("image",), deadline_s=None, tools=None, **changes):
     """The best node, the search, and the warnings."""
-    settings, catalogue = load_profile("small").search.replaced(changes), Catalogue({})
+    settings = load_profile("small").search.replaced({"expansion": "selector"} | changes)
+    catalogue = Catalogue({})
     for name, function in (tools or {}).items():
         catalogue.add_tool(name, "is a tool", function, None)
     actions, warnings = catalogue.for_reasoning(kinds, settings)

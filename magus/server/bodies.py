@@ -124,7 +124,7 @@ class SearchFields(_Body):
     threshold: float | None = None
     beam: int | None = None
     depth: int | None = None
-    expansion: Literal["selector", "all"] | None = None
+    expansion: Literal["auto", "selector", "all"] | None = None
     actions: Annotated[list[Text], Field(max_length=64)] | None = None
     advice_tokens: int | None = None
     deadline: float | None = None

@@ -26,9 +26,7 @@ from magus_runtime.player import Player, Role
 from magus_runtime.prompt import Message, Part, Prompt
 
 _INSTANT_S = 30
-_MAX_ROTATIONS = 4
 _REMARK_TOKENS = 20
-_CROSS_REFERENCE = re.compile(r"(?i:\bthe (above|below)\b)|\b[A-Z]\)?,? (and|or|nor|&) \(?[A-Z]\b")
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,18 +215,16 @@ async def choose(
     history: Sequence[Message] = (),
 ) -> tuple[str, float | None]:
     """Over several orders of the answers, since a model favours some letters."""
-    is_order_fixed = any(map(_CROSS_REFERENCE.search, answers))
-    count = 1 if is_order_fixed else min(len(answers), _MAX_ROTATIONS)
 
-    async def beliefs(shift: int) -> tuple[np.ndarray, bool]:
-        question = Question.parse(text, answers[shift:] + answers[:shift])
+    async def beliefs(question: Question) -> tuple[list[float], bool]:
         asked = Message("user", [*parts, f"\n{question.text}\n{question.answer_format}"])
         choice = await model.choose(
             Prompt([*history, asked], question.reply_start), list(question.options)
         )
-        return np.roll(choice.probabilities, shift), choice.is_scored
+        by_answer = dict(zip(question.options.values(), choice.probabilities, strict=True))
+        return [by_answer[answer] for answer in answers], choice.is_scored
 
-    rounds = await together(beliefs(i * len(answers) // count) for i in range(count))
+    rounds = await together(map(beliefs, Question.parse(text, answers).orders()))
     mean = np.mean([probabilities for probabilities, _ in rounds], 0)
     is_scored = all(is_scored for _, is_scored in rounds)
     return answers[int(mean.argmax())], float(mean.max()) if is_scored else None
