@@ -2,7 +2,8 @@
 
 MAGUS_TEST_DATA may name a folder whose `data/images` holds photos and `questions.jsonl`, beside
 `data/videos` and `data/audio`. Without it, drawn pictures stand in, and accuracy,
-judging and long video are not measured.
+judging and long video are not measured. MAGUS_QUESTIONS may name the output of
+`bench.coco_questions`, for `search_gain_wide`.
 """
 
 import json
@@ -24,6 +25,7 @@ from bench import (
     pool_scaling,
     report,
     sample_picture,
+    search_gain,
 )
 from bench.long_video import answers, indexing, videos
 from bench.peers import races
@@ -61,8 +63,19 @@ def _accuracy(service: Service, scratch: Path) -> dict[str, Any] | None:
                 Reference(PROFILE.model.name), rows
             ),
             "plain_answer": fidelity.num_right(magus, rows, threshold=0),
-            "default_search": fidelity.num_right(magus, rows, threshold=None),
         }
+
+
+def _search_gain(_: Service, scratch: Path) -> dict[str, Any] | None:
+    if IMAGES is None:
+        return None
+    return search_gain.measure(IMAGES / "questions.jsonl", search_gain.WITH_PAPERS_RULE)
+
+
+def _search_gain_wide(_: Service, scratch: Path) -> dict[str, Any] | None:
+    if not (questions := os.environ.get("MAGUS_QUESTIONS")):
+        return None
+    return search_gain.measure(Path(questions), search_gain.PLAIN_AND_DEFAULT)
 
 
 def _judging(modality: str, service: Service, scratch: Path) -> dict[str, Any] | None:
@@ -135,6 +148,8 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     ),
     "batch_effect": lambda _, scratch: fidelity.batch_effect(_photos(16, scratch)),
     "accuracy": _accuracy,
+    "search_gain": _search_gain,
+    "search_gain_wide": _search_gain_wide,
     "four_bits": _four_bits,
     "planning": lambda service, _: planning.accuracy(
         service, planning.read_labels("instructions.jsonl")
@@ -160,7 +175,7 @@ def main(names: list[str]) -> None:
             service.model()  # engines are built before anything is timed
             figures = BENCHMARKS[name](service, Path(scratch))
             if figures is None:
-                print(f"{name}: not run, because MAGUS_TEST_DATA is not set")
+                print(f"{name}: not run, for want of MAGUS_TEST_DATA or MAGUS_QUESTIONS")
                 continue
             setup = {
                 "model": PROFILE.model.name,

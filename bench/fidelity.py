@@ -56,9 +56,14 @@ def batch_effect(photos: Sequence[Path]) -> dict[str, Any]:
     }
 
 
+def read_questions(path: Path) -> list[dict[str, Any]]:
+    rows = map(json.loads, path.read_text("utf-8").splitlines())
+    return [row | {"media": path.parent / row["media"]} for row in rows]
+
+
 def presence_questions(folder: Path) -> list[dict[str, Any]]:
-    rows = map(json.loads, (folder / "questions.jsonl").read_text("utf-8").splitlines())
-    return [row | {"media": folder / row["media"]} for row in rows if row["category"] == "presence"]
+    rows = read_questions(folder / "questions.jsonl")
+    return [row for row in rows if row["category"] == "presence"]
 
 
 def num_right(magus: Magus, rows: list[dict[str, Any]], threshold: float | None) -> int:

@@ -187,7 +187,7 @@ def test_a_native_step_is_held_to_read_what_was_packed(tiny_vlm):
     assert packed == pytest.approx(counted * padding, rel=0.01)
 
 
-@pytest.mark.parametrize(("features", "gain"), [(["avx2"], 2), (["avx2", "avx512_vnni"], 4)])
+@pytest.mark.parametrize(("features", "gain"), [(["avx2"], 4), (["dot", "i8mm"], 8)])
 def test_the_ceiling_of_8_bits_is_above_that_of_fp32(monkeypatch, features, gain):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
     monkeypatch.setattr(hardware, "_product_gop_s", lambda *_: 100)

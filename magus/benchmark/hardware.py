@@ -25,8 +25,7 @@ _HEAD_START_CYCLES = 3_000_000  # about 2 ms, in which the host queues all of a 
 _READ_BYTES = 2**30  # more than any processor's cache
 _TRIES = 5
 _MATRIX_SIDES, _ENOUGH_MS = (256, 512, 1024, 2048, 4096, 8192), 50
-# Products of bytes for each of fp32 in a vector multiplication. With none of these, 2.
-_INT8_GAINS = {"avx_vnni": 4, "avx512_vnni": 4, "dot": 4, "i8mm": 8}
+_BYTES_PER_FLOAT = 4  # so a vector multiplication does as many times the products
 
 
 def setup(device: torch.device) -> dict[str, Any]:
@@ -104,7 +103,7 @@ def matmul_gop_s(placement: Placement) -> float:
         return max(rate, fp32_rate)
     # torch's product of bytes is at its best only with matrix units, and without VNNI far from it.
     has = torch.cpu.get_capabilities().get
-    gain = max((gain for feature, gain in _INT8_GAINS.items() if has(feature)), default=2)
+    gain = _BYTES_PER_FLOAT * (2 if has("i8mm") else 1)
     amx_rate = _product_gop_s(torch._int_mm, torch.int8, device) if has("amx_int8") else 0
     return max(gain * fp32_rate, amx_rate)
 
