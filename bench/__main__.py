@@ -69,13 +69,16 @@ def _accuracy(service: Service, scratch: Path) -> dict[str, Any] | None:
 def _search_gain(_: Service, scratch: Path) -> dict[str, Any] | None:
     if IMAGES is None:
         return None
-    return search_gain.measure(IMAGES / "questions.jsonl", search_gain.WITH_PAPERS_RULE)
+    rows = fidelity.read_questions(IMAGES / "questions.jsonl")
+    on_photos = [row for row in rows if row["media"].suffix == ".jpg"]
+    return search_gain.measure(on_photos, search_gain.WITH_PAPERS_RULE)
 
 
 def _search_gain_wide(_: Service, scratch: Path) -> dict[str, Any] | None:
     if not (questions := os.environ.get("MAGUS_QUESTIONS")):
         return None
-    return search_gain.measure(Path(questions), search_gain.PLAIN_AND_DEFAULT)
+    rows = fidelity.read_questions(Path(questions))
+    return search_gain.measure(rows, search_gain.PLAIN_AND_DEFAULT)
 
 
 def _judging(modality: str, service: Service, scratch: Path) -> dict[str, Any] | None:

@@ -4,13 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
-from bench.fidelity import read_questions
 from magus import rereading
 from magus.api import Magus
 from magus.evaluation.item import Item
@@ -22,13 +20,13 @@ WITH_PAPERS_RULE = PLAIN_AND_DEFAULT | {"selector": {"expansion": "selector"}}
 _BLIND_SHARES, _THRESHOLDS = (0, 0.25, 0.5, 0.75, 1), (0, 0.6, 0.7, 0.8, 0.9)
 
 
-def measure(questions: Path, arms: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def measure(rows: list[dict[str, Any]], arms: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """Each arm has caches of its own, so a photo is new to it at its first question."""
     items = [
         Item(
             r["id"], r["question"], [r["media"]], r.get("choices", ()), r["answer"], [r["category"]]
         )
-        for r in sorted(read_questions(questions), key=lambda row: row["media"])
+        for r in sorted(rows, key=lambda row: row["media"])
     ]
     is_wrong, times_s, is_wrong_by_setting = defaultdict(list), defaultdict(list), []
     with ExitStack() as stack:

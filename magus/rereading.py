@@ -1,8 +1,8 @@
 """What `expansion = "auto"` does for a closed answer in doubt: ask again in other ways, and pool.
 
-Each wording leans to yes or to no, and each order of the choices to some letter. Taking the most
-confident reading would pick the strongest lean, while in their mean the leans cancel. The media's
-KV is shared, so a reading costs only its own text. docs/performance.md has what this gains.
+Each order of the answers leans to one of them. Taking the most confident reading would pick the
+strongest lean, while in their mean the leans cancel. The media's KV is shared, so a reading costs
+only its own text. docs/performance.md has what this gains.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,6 @@ from magus_runtime.prompt import Prompt
 NAME = "rereading"  # of its node's action
 BLANK = Picture(Image.new("RGB", (64, 64), "gray"))
 
-_YES_NO_FORMATS = ("Answer no or yes.", "Answer very briefly.", "Answer in one word.")
 # How much of a blind guess is taken out. Not all, so that knowledge still decides where the picture
 # tells nothing.
 _BLIND_SHARE = 0.75
@@ -48,9 +47,7 @@ async def reread(
             raise NoChoiceError("a reading has no probabilities to pool")
         return dict(zip(asked.options.values(), choice.probabilities, strict=True))
 
-    forms = question.orders()
-    if question.stem is None:
-        forms += [replace(question, answer_format=line) for line in _YES_NO_FORMATS]
+    forms = _yes_no_forms(question) if question.stem is None else question.orders()
     # With nothing to see, "no" is the right guess and not a lean.
     blindly = [(blind, form) for form in forms] if blind and question.stem is not None else []
     work = [*((seeing, form) for form in forms[1:]), *blindly]
@@ -68,6 +65,13 @@ async def reread(
         for number, beliefs in enumerate(group, 1)
     }
     return Pooled(answers[best], float(1 / np.exp(merits - merits[best]).sum()), notes)
+
+
+def _yes_no_forms(question: Question) -> list[Question]:
+    """In words and by letter, each in both orders."""
+    answers = list(question.options.values())
+    lettered = Question.lettered(question.text, answers, answers)
+    return [question, replace(question, answer_format="Answer no or yes."), *lettered.orders()]
 
 
 def _mean_logs(readings: Sequence[Beliefs], answers: Sequence[str]) -> np.ndarray:

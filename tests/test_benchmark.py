@@ -182,7 +182,7 @@ def test_a_native_step_is_held_to_read_what_was_packed(tiny_vlm):
     weights = Weights(Checkpoint.open(str(tiny_vlm)), Placement.resolve("native"))
     NativeDecoderLayers(weights)
     packed = sum(part.nbytes for parts in weights.packed.values() for part in parts)
-    padding = (128 + 12) / (96 + 12)  # the tiny width is not a whole number of cache lines
+    padding = (128 + 8) / (96 + 8)  # the tiny width is not a whole number of cache lines
     counted = meter.bytes_per_step(weights.checkpoint, weights.placement)
     assert packed == pytest.approx(counted * padding, rel=0.01)
 

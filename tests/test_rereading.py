@@ -82,8 +82,8 @@ def test_one_wordings_lean_is_outvoted_though_it_is_the_most_confident():
     assert (best.text, best.actions, best.parent) == ("no", ["rereading"], 0)
     assert best.score == pytest.approx(1 / (1 + math.exp(1.5 / 4 - 0.5)))
     assert best.score < trace.nodes[0].score
-    assert len({parts[-1] for parts in model.prompts}) == len(best.notes) == 4
-    assert all(parts[:2] == [PHOTO, "Is it red?"] for parts in model.prompts)
+    assert len({tuple(parts[1:]) for parts in model.prompts}) == len(best.notes) == 4
+    assert all(parts[0] is PHOTO and parts[1].startswith("Is it red?") for parts in model.prompts)
 
 
 @pytest.mark.parametrize("choices", [COLOURS, ["green", "red", "blue"], ["red", "blue", "green"]])

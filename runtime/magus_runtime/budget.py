@@ -69,8 +69,8 @@ def weight_bytes(shapes: Mapping[str, tuple[int, ...]], placement: Placement) ->
     is_quantized = placement.precision in ("int8", "int4")
 
     def matrix_bytes(rows: int, columns: int) -> int:
-        if placement.backend == "native":  # a row has a scale, an offset and a bias
-            return rows * (columns + 12)
+        if placement.backend == "native":  # a row has a scale and a bias
+            return rows * (columns + 8)
         if is_quantized:
             return rows * math.ceil(columns / INT8_BLOCK) * (INT8_BLOCK + 4)
         return rows * columns * placement.dtype.itemsize
