@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CXX_SOURCES := $(wildcard csrc/*.* csrc/cpu/*)
+SANITIZED := build/sanitized
 WORKERS ?= --numprocesses logical --maxprocesses 4 --dist worksteal
 
 # The install compiles nothing, so without this each process of the tests would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow lint format bench gpu-build
+.PHONY: install demo test test-slow lint format bench gpu-build sanitize
 
 install: $(INSTALLED)
 
@@ -29,6 +30,16 @@ test-slow: install
 
 gpu-build: install
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=0 $(BIN)/pytest $(WORKERS) tests/gpu_build
+
+# Python is not built with ASan, so its runtime is preloaded, and leaks at exit are the interpreter's.
+sanitize: export PATH := $(abspath $(BIN)):$(PATH)
+sanitize: install
+	CXXFLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' \
+		python setup.py --quiet build --build-lib $(SANITIZED) --build-temp $(SANITIZED)/cmake
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath $(SANITIZED)) OMP_NUM_THREADS=1 \
+		pytest $(WORKERS) --capture=sys -k 'not triton and not twin-' tests/sanitized.py \
+		tests/test_beam_scheduler.py tests/test_prefix_tree.py tests/test_native.py tests/test_confidence.py
 
 lint: install
 	$(BIN)/ruff check

@@ -1,5 +1,6 @@
 """Builds the C++ modules with CMake. Everything else is in pyproject.toml."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 IS_X86_LINUX = (sys.platform, platform.machine()) == ("linux", "x86_64")
-INSTRUCTION_SETS = ["avx2", "avx512", "avx512_vnni"] if IS_X86_LINUX else []
+# The native kernels take most of the build's time, and a GPU does not use them.
+HAS_NATIVE = IS_X86_LINUX and not os.environ.get("MAGUS_NO_NATIVE")
+INSTRUCTION_SETS = ["avx2", "avx512", "avx512_vnni"] if HAS_NATIVE else []
 MODULES = ["magus_runtime._core", *(f"magus_kernels._{name}" for name in INSTRUCTION_SETS)]
 
 

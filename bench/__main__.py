@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import (
+    cold_start,
     fidelity,
     footprint,
     four_bits,
@@ -145,6 +146,7 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "pool_scaling": lambda service, _: pool_scaling.measure(
         Checkpoint.open(PROFILE.model.name), service.placement, service.cache
     ),
+    "cold_start": lambda _, scratch: cold_start.measure(PROFILE, _photos(6, scratch), scratch),
     "footprint": lambda _, scratch: footprint.measure(_photos(16, scratch), scratch),
     "divergence": lambda service, scratch: fidelity.divergence(
         service.model(), Reference(PROFILE.model.name), _photos(10, scratch)

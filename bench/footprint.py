@@ -22,10 +22,13 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 _LONG_QUESTION = "The house has a red roof. " * 1120 + QUESTION
 
 
-def peak_gib(*arguments: object) -> float:
-    magus = [sys.executable, "-m", "magus", *map(str, arguments)]
-    output = subprocess.check_output([sys.executable, "-c", _MEASURE, *magus])
+def process_peak_gib(command: Sequence[object]) -> float:
+    output = subprocess.check_output([sys.executable, "-c", _MEASURE, *map(str, command)])
     return int(output) * MAXRSS_BYTES / 2**30
+
+
+def peak_gib(*arguments: object) -> float:
+    return process_peak_gib([sys.executable, "-m", "magus", *arguments])
 
 
 def _batch_peak_gib(photos: Sequence[Path], questions: Path, *flags: str) -> float:

@@ -31,7 +31,7 @@ download() {
 pack() {
   rm -rf "$WHEELS"
   download "$WHEELS" pydantic ftfy importlib-metadata &&
-    download "$WHEELS" --no-deps diffusers llguidance pillow-heif platformdirs
+    download "$WHEELS" --no-deps diffusers llguidance pillow-heif platformdirs xxhash
 }
 
 pack_tensorrt() {
@@ -49,7 +49,8 @@ unzip_all() {
 }
 
 build() {
-  "$PYTHON" setup.py --quiet build --build-lib "$WORK/site" --build-temp "$WORK/cmake" || return
+  MAGUS_NO_NATIVE=1 "$PYTHON" setup.py --quiet build \
+    --build-lib "$WORK/site" --build-temp "$WORK/cmake" || return
   [[ $device == cpu ]] || unzip_all $WHEELS "$WORK/site"
   [[ ${stages[*]} != tensorrt || ! -e $TENSORRT_PACK ]] ||
     "$PYTHON" -m tarfile --extract $TENSORRT_PACK "$WORK/site"

@@ -21,7 +21,6 @@ from magus_runtime.media import media_kind
 
 # Enough to fill the steps. More would only hold more photos, and lose more work to a kill.
 ROWS_IN_FLIGHT = 8
-_LARGE_BYTES = 2**25  # a smaller file is hashed sooner than its digest is looked up
 
 
 class Tally(NamedTuple):
@@ -143,12 +142,8 @@ class Batch:
 
     def media_digest(self, row: Row) -> str:
         _, paths = row.parse()
-        digests = list(map(self._file_digest, paths))
+        digests = [self.service.cache.remembered(path, file_digest) for path in paths]
         for path in paths:
             if (beside := subtitles_beside(path)) and media_kind(path) in ("video", "audio"):
                 digests += map(file_digest, beside)
         return digest_of(digests)
-
-    def _file_digest(self, path: Path) -> str:
-        is_large = path.stat().st_size > _LARGE_BYTES
-        return self.service.cache.remembered(path, file_digest) if is_large else file_digest(path)

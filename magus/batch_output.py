@@ -1,6 +1,6 @@
 """A batch's answers: JSON Lines that are appended row by row, so that a killed run can resume.
 
-`docs/usage.md` describes the format.
+`docs/formats.md` describes the format.
 """
 
 import fcntl
@@ -19,6 +19,15 @@ _ROW_START = b'{"format": '  # tells a torn row of ours from a line of someone's
 OutputRow = dict[str, Any]
 
 
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    """A later release may add a key to a section. The keys of the other tables are the user's."""
+    flat = {}
+    for name, value in settings.items():
+        is_section = isinstance(value, dict) and name not in ("experts", "remote")
+        flat |= {f"{name}.{key}": v for key, v in value.items()} if is_section else {name: value}
+    return flat
+
+
 class AnswerFile:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,12 +43,13 @@ class AnswerFile:
 
     def require_settings(self, settings: dict[str, Any]) -> None:
         """Settings that a row does not record came after it, and do not count against it."""
+        current = _flat(settings)
         for row in self.rows:
-            for name, value in row.get("settings", {}).items():
-                if settings.get(name) != value:
+            for name, value in _flat(row.get("settings", {})).items():
+                if current.get(name) != value:
                     raise InputError(
                         f"{self.path} holds answers made with {name} = {value!r}, not "
-                        f"{settings.get(name)!r}; use those settings, or another --out"
+                        f"{current.get(name)!r}; use those settings, or another --out"
                     )
 
     def keep_only(self, is_kept: Callable[[OutputRow], bool]) -> None:

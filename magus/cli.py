@@ -2,10 +2,12 @@
 
 import json
 import os
+import shlex
 import sys
 import warnings
 from contextlib import closing
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -214,6 +216,29 @@ def serve(
         raise InputError("the API key is empty; give one, or leave it out")
     api_key = api_key and api_key.strip()
     process.serve(load_profile(profile, backend, device), host, port, api_key, replicas)
+
+
+class Modality(StrEnum):
+    IMAGE, VIDEO, AUDIO = "image", "video", "audio"
+
+
+@app.command()
+def export(
+    out: Annotated[Path, Option(metavar="BUNDLE", help="A new folder, or a bundle to replace.")],
+    generators: Annotated[
+        list[Modality] | None, Option("--generator", help="Include this one too. Repeatable.")
+    ] = None,
+    profile: Profile = "small",
+    backend: Backend = None,
+    device: Device = None,
+) -> None:
+    """Write a profile's models and engines into one folder that runs with no network."""
+    from magus.export import export
+    from magus.profile import load_profile
+
+    for warning in export(load_profile(profile, backend, device), out, generators or ()):
+        tell(f"warning: {warning}")
+    tell(f"exported; run it with --profile {shlex.quote(str(out))}")
 
 
 app.command()(bench)

@@ -2,7 +2,10 @@
 
 import os
 import platform
+from collections.abc import Callable
+from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,13 +13,24 @@ import torch
 from magus.profile import Profile
 from magus_engines.cache import EngineCache
 from magus_engines.checkpoint import Checkpoint
+from magus_engines.diffusion.load import place
+from magus_engines.diffusion.recipe import Recipe
 from magus_engines.errors import InputError
-from magus_engines.placement import Placement, tensorrt_module_name
+from magus_engines.placement import (
+    INSTALL_ONNX_GPU,
+    INSTALL_TENSORRT,
+    Placement,
+    has_onnx_gpu,
+    tensorrt_module_name,
+)
+from magus_runtime.budget import GIB
 
 _PACKAGES = (
     *("magus-runtime", "torch", "onnxruntime", "onnxruntime-gpu", "triton", "llguidance"),
     *("av", "transformers", "diffusers"),
 )
+# By the least GPU memory in GiB, which is their row in docs/deployment.md and a CUDA context.
+_SUGGESTIONS = {23: "paper", 11.5: "examples/12gb.toml", 0: "small"}
 
 
 def examine(profile: Profile) -> dict[str, Any]:
@@ -30,11 +44,17 @@ def examine(profile: Profile) -> dict[str, Any]:
     if str(Placement.resolve()) == "torch cpu fp32":
         problems.append("this CPU's fast path needs onnxruntime; run `pip install onnxruntime`")
 
-    model, runs_on, is_local = profile.model, None, False
+    models = {}
+    for role, (name, resolve) in _models(profile).items():
+        models[role] = {"name": name, "runs_on": None}
+        try:
+            models[role]["runs_on"] = str(resolve())
+        except InputError as error:
+            problems.append(str(error))
     try:
-        runs_on = str(Placement.resolve(model.backend, model.device, model.precision))
-        is_local = Checkpoint.local(model.name) is not None
+        is_downloaded = Checkpoint.local(profile.model.name) is not None
     except InputError as error:
+        is_downloaded = False
         problems.append(str(error))
 
     cache = EngineCache(limit_bytes=0)
@@ -42,31 +62,88 @@ def examine(profile: Profile) -> dict[str, Any]:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         problems.append(f"cannot write to {nearest}; set MAGUS_CACHE to a writable folder")
 
+    cards = list(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
+    gpus = [{"name": card.name, "memory_gib": round(card.total_memory / GIB, 1)} for card in cards]
     return {
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cpu": {"threads": torch.get_num_threads(), "isa": torch.backends.cpu.get_cpu_capability()},
-        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+        "gpus": gpus,
         "packages": packages,
-        "model": {"name": model.name, "downloaded": is_local, "runs_on": runs_on},
+        "model": models.pop("model") | {"downloaded": is_downloaded},
+        "other_models": models,
         "cache": {"path": str(cache.root), "size_mib": cache.size_bytes() >> 20},
-        "problems": problems,
+        "missing": _missing(has_gpu=bool(gpus)),
+        "suggested_profile": suggested_profile(gpus[0]["memory_gib"] if gpus else 0),
+        "problems": list(dict.fromkeys(problems)),
     }
 
 
+def suggested_profile(gpu_memory_gib: float) -> str:
+    return next(name for least_gib, name in _SUGGESTIONS.items() if gpu_memory_gib >= least_gib)
+
+
 def describe(report: dict[str, Any]) -> str:
-    model, cache = report["model"], report["cache"]
+    def line(model: dict[str, Any]) -> str:
+        waits = " (not downloaded yet)" if model.get("downloaded") is False else ""
+        return f"{model['name']}{waits}, on {model['runs_on'] or 'nothing'}"
+
+    cache, gpus = report["cache"], report["gpus"]
     rows = [
         ("python", f"{report['python']} on {report['platform']}"),
         ("cpu", f"{report['cpu']['threads']} threads, {report['cpu']['isa']}"),
-        ("gpus", ", ".join(report["gpus"]) or "none"),
+        ("gpus", ", ".join(f"{gpu['name']} ({gpu['memory_gib']} GiB)" for gpu in gpus) or "none"),
         *((name, version or "not installed") for name, version in report["packages"].items()),
-        ("model", model["name"] + ("" if model["downloaded"] else " (not downloaded yet)")),
-        ("runs on", model["runs_on"] or "nothing"),
+        ("model", line(report["model"])),
+        *((role, line(model)) for role, model in report["other_models"].items()),
         ("engine cache", f"{cache['path']} ({cache['size_mib']} MiB)"),
+        *(("optional", f"for {use}, {remedy}") for use, remedy in report["missing"].items()),
+        ("suited profile", report["suggested_profile"]),
         *(("problem", problem) for problem in report["problems"]),
     ]
     return "\n".join(f"{name:<17}{value}" for name, value in rows)
+
+
+def _models(profile: Profile) -> dict[str, tuple[str, Callable[[], Placement]]]:
+    """Each one's name, and how it finds its place."""
+    model, video, hearing = profile.model, profile.long_video, profile.hearing
+    resolve = partial(Placement.resolve, model.backend, model.device)
+
+    def listener() -> Placement:
+        return Placement("torch", resolve(model.precision).device, "fp32")
+
+    def generator(recipe: Recipe) -> Placement:
+        return place(recipe, model.backend, str(resolve(model.precision).device))
+
+    recipes = [Recipe(modality, **keys) for modality, keys in profile.generators.items()]
+    return {
+        "model": (model.name, partial(resolve, model.precision)),
+        "retrieval": (video.retrieval, partial(resolve, video.precision)),
+        "speech": (hearing.speech, listener),
+        "sound": (hearing.sound, listener),
+        **{recipe.modality: (recipe.name, partial(generator, recipe)) for recipe in recipes},
+    }
+
+
+def _missing(has_gpu: bool) -> dict[str, str]:
+    """What is optional, absent and of use on this machine, and how to get it."""
+    extras = [
+        ("serve --replicas", find_spec("ray"), "run `pip install 'ray[serve]'`"),
+        ("Parquet files in eval", find_spec("pyarrow"), "run `pip install pyarrow`"),
+    ]
+    if has_gpu:
+        extras += [
+            ("the onnx backend", has_onnx_gpu(), INSTALL_ONNX_GPU),
+            ("the tensorrt backend", tensorrt_module_name(), INSTALL_TENSORRT),
+            (
+                "decoding video on the GPU",
+                _version("nvidia-dali-cuda130"),
+                "run `pip install 'nvidia-dali-cuda130~=2.4.0'`",
+            ),
+        ]
+    else:
+        extras.append(("the onnx backend", find_spec("onnxruntime"), "run `pip install onnxruntime`"))
+    return {use: remedy for use, is_there, remedy in extras if not is_there}
 
 
 def _tensorrt_version() -> str | None:

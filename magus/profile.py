@@ -9,17 +9,20 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from magus.bundle import PROFILE_FILE, Manifest
 from magus.validation import read_text, unknown, validate
 from magus_engines.errors import InputError
 from magus_runtime.player import Role
 
 FORMAT = 1
 _SHIPPED = ["small", "paper"]
-_MODEL_KEYS = [
-    *((section, "name") for section in ("model", "image", "video", "audio")),
-    *(("hearing", key) for key in ("speech", "sound")),
-    ("long_video", "retrieval"),
-]
+# The section and key that name each model.
+MODEL_KEYS = {
+    "main": ("model", "name"),
+    "retrieval": ("long_video", "retrieval"),
+    **{key: ("hearing", key) for key in ("speech", "sound")},
+    **{section: (section, "name") for section in ("image", "video", "audio")},
+}
 
 
 class _Section(BaseModel):
@@ -196,6 +199,7 @@ class Profile(_Section):
     serve: ServeSettings
     experts: dict[str, ExpertSettings] = {}
     remote: dict[str, RemoteSettings] = {}
+    bundle: str | None = None  # the verified folder that it came from; no key of a file
 
     @model_validator(mode="after")
     def _each_role_has_one_model(self) -> Self:
@@ -217,8 +221,13 @@ class Profile(_Section):
 def load_profile(
     name: str | os.PathLike[str], backend: str | None = None, device: str | None = None
 ) -> Profile:
-    """A shipped profile, or a file laid over the one that it extends."""
-    data = _shipped(name) if name in _SHIPPED else _from_file(Path(os.path.expanduser(name)))
+    """A shipped profile, a bundle's, or a file laid over the one that it extends."""
+    if name in _SHIPPED:
+        data = _shipped(name)
+    elif (path := Path(os.path.expanduser(name))).is_dir():
+        data = _from_bundle(path)
+    else:
+        data = _from_file(path)
     profile = validate(Profile, data, f"profile {name}: ", strict=True)
     model = profile.model.replaced({"backend": backend, "device": device})
     return profile.model_copy(update={"model": model})
@@ -228,11 +237,20 @@ def _shipped(name: object) -> dict[str, Any]:
     return tomllib.loads((files("magus") / "profiles" / f"{name}.toml").read_text("utf-8"))
 
 
+def _from_bundle(folder: Path) -> dict[str, Any]:
+    Manifest.read(folder).verify(folder)
+    folder = folder.resolve()
+    data = _from_file(folder / PROFILE_FILE)
+    for section, key in MODEL_KEYS.values():  # also those that were left out
+        data[section][key] = str(folder / data[section][key])
+    return data | {"bundle": str(folder)}
+
+
 def _from_file(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise InputError(
             f"profile {str(path)!r} is neither a file nor a shipped profile; "
-            f"give the path of a TOML file or one of: {', '.join(_SHIPPED)}"
+            f"give the path of a TOML file or a bundle, or one of: {', '.join(_SHIPPED)}"
         )
     try:
         changes = tomllib.loads(read_text(path, "profile"))
@@ -240,14 +258,19 @@ def _from_file(path: Path) -> dict[str, Any]:
         raise InputError(f"profile {path} is not valid TOML: {error}; correct it there") from None
     if isinstance(version := changes.get("format"), int) and version > FORMAT:
         raise InputError(f"profile {path} has format {version}, newer than {FORMAT}; upgrade magus")
-    if (base := changes.pop("extends", "small")) not in _SHIPPED:
-        raise InputError(f"profile {path} extends an {unknown('profile', str(base), _SHIPPED)}")
+    if "bundle" in changes:
+        raise InputError(f"profile {path}: unknown key 'bundle'; did you mean 'extends'?")
+    if (base := str(changes.pop("extends", "small"))) in _SHIPPED:
+        data = _shipped(base)
+    elif (folder := path.parent / os.path.expanduser(base)).is_dir():
+        data = _from_bundle(folder)
+    else:
+        raise InputError(f"profile {path} extends an {unknown('profile', base, _SHIPPED)}")
 
-    data = _shipped(base)
     for key, value in changes.items():
         is_section = isinstance(value, dict) and isinstance(data.get(key), dict)
         data[key] = data[key] | value if is_section else value
-    for section, key in _MODEL_KEYS:  # a folder beside the profile is found from anywhere
+    for section, key in MODEL_KEYS.values():  # a folder beside the profile is found from anywhere
         name = data[section][key] if isinstance(data[section], dict) else None
         if name and isinstance(name, str) and (path.parent / name).is_dir():
             data[section][key] = str((path.parent / name).absolute())

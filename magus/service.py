@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from magus import cognition, reading
 from magus.blocking import run_blocking
+from magus.bundle import Manifest
 from magus.catalogue import Catalogue
 from magus.footage import Footage, with_subtitles
 from magus.job import Job, Order
@@ -57,7 +58,9 @@ class Service:
         self.profile = profile
         model = profile.model
         self.placement = Placement.resolve(model.backend, model.device, model.precision)
-        self.cache = EngineCache(int(profile.runtime.engine_cache_gib * GIB))
+        folder = Path(profile.bundle) if profile.bundle else None
+        bundled = folder and Manifest.read(folder).bundled(folder)
+        self.cache = EngineCache(int(profile.runtime.engine_cache_gib * GIB), bundled=bundled)
         self.catalogue = Catalogue(profile.experts)
         self._models: Models | None = None
         self._indexer: Indexer | None = None

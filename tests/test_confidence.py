@@ -4,19 +4,21 @@ import numpy as np
 import pytest
 import torch
 
-from magus_kernels.confidence import NO_MASK, NO_TOKEN, Picks, pick_tokens_torch
+from magus_kernels import native
+from magus_kernels.confidence import NO_MASK, NO_TOKEN, Picks, pick_tokens_native, pick_tokens_torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+KERNELS = ["triton", *(native.instruction_sets() if DEVICE == "cpu" else [])]
 
 
-@pytest.fixture
-def kernel():
-    return pytest.importorskip("magus_kernels.confidence_triton").pick_tokens_triton
-
-
-@pytest.fixture(params=["twin", "triton"])
-def pick_tokens(request):
-    return pick_tokens_torch if request.param == "twin" else request.getfixturevalue("kernel")
+@pytest.fixture(params=["twin", *KERNELS])
+def pick_tokens(request, monkeypatch):
+    if request.param == "twin":
+        return pick_tokens_torch
+    if request.param == "triton":
+        return pytest.importorskip("magus_kernels.confidence_triton").pick_tokens_triton
+    monkeypatch.setattr(native, "instruction_sets", lambda: [request.param])
+    return pick_tokens_native
 
 
 def make_picks(rows, given=NO_TOKEN, temperatures=0, seeds=0, mask_rows=NO_MASK, allowed=None):
@@ -94,10 +96,11 @@ def test_given_tokens_and_masks_reach_across_chunks_of_the_vocabulary(pick_token
     torch.testing.assert_close(log_probabilities, logits[0].log_softmax(0)[tokens])
 
 
-def test_the_kernel_draws_the_same_samples_as_its_twin(kernel):
+@pytest.mark.parametrize("pick_tokens", KERNELS, indirect=True)
+def test_a_kernel_draws_the_same_samples_as_its_twin(pick_tokens):
     seeds = [*range(12), 2**32, 2**63 - 1, 0x1234_5678_9ABC_DEF0]
     logits, picks = random_logits(1, 9000), make_picks([0] * 15, temperatures=3.0, seeds=seeds)
-    tokens = kernel(logits, picks)[0].tolist()
+    tokens = pick_tokens(logits, picks)[0].tolist()
     assert tokens == pick_tokens_torch(logits, picks)[0].tolist()
     assert len(set(tokens)) > 10
 

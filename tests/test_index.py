@@ -59,6 +59,7 @@ def test_it_is_found_by_content_and_hashed_once(
     indexer, five_minutes, embedded, tmp_path, monkeypatch
 ):
     hashed = []
+    monkeypatch.setattr(cache, "_SMALL_BYTES", 0)
     monkeypatch.setattr(indexing, "file_digest", lambda p: hashed.append(p) or cache.file_digest(p))
     path = shutil.copy(five_minutes, tmp_path / "old.mp4")
     first = indexer().frames(path)

@@ -111,7 +111,7 @@ def test_the_nucleus_equals_that_of_transformers(top_p):
     logits = 3 * torch.randn(100, generator=torch.Generator().manual_seed(0))
     odd_tokens = torch.full([4], 0xAAAAAAAA).int()
     for mask, allowed in (
-        (None, logits),
+        (torch.full([4], -1).int(), logits),
         (odd_tokens, logits.where(torch.arange(100) % 2 == 1, -torch.inf)),
     ):
         kept = np.unpackbits(nucleus(logits, top_p, mask).numpy().view(np.uint8), bitorder="little")

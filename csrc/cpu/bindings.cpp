@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "pick.h"
 #include "stack.h"
 
 namespace py = pybind11;
@@ -144,11 +145,39 @@ Array<float> run_stack(BoundStack& stack, const Array<float>& x,
   return out;
 }
 
+std::pair<Indices, Array<float>> pick_tokens(const Array<float>& logits, const Indices& rows,
+                                             const Indices& given, const Array<float>& temperatures,
+                                             const Array<std::int64_t>& seeds,
+                                             const Indices& mask_rows, const Indices& masks) {
+  const py::ssize_t count = rows.size(), vocab_size = logits.shape(1);
+  for (const py::array& column : {py::array(given), py::array(temperatures), py::array(seeds),
+                                  py::array(mask_rows)}) {
+    require_shape(column, {count}, "picks");
+  }
+  const auto row_of = indices(rows, 0, logits.shape(0), "rows");
+  const auto given_of = indices(given, kNoToken, vocab_size, "tokens");
+  const auto mask_of = indices(mask_rows, -1, masks.shape(0), "mask_rows");
+  Indices tokens(count);
+  Array<float> scores(count);
+  float log_total = 0;
+  for (int i = 0; i < count; ++i) {
+    require(mask_of[i] < 0 || 32 * masks.shape(1) >= vocab_size, "masks");
+    const std::span row(logits.data(row_of[i]), vocab_size);
+    if (i == 0 || row_of[i] != row_of[i - 1]) log_total = log_sum_exp(row);
+    const std::int32_t* mask = mask_of[i] < 0 ? nullptr : masks.data(mask_of[i]);
+    const int token = tokens.mutable_at(i) =
+        given_of[i] == kNoToken ? pick(row, temperatures.at(i), seeds.at(i), mask) : given_of[i];
+    scores.mutable_at(i) = token == kNoToken ? NAN : row[token] - log_total;
+  }
+  return {tokens, scores};
+}
+
 }  // namespace
 }  // namespace magus::cpu
 
 PYBIND11_MODULE(MAGUS_MODULE, m) {
   using namespace magus::cpu;
+  m.def("pick_tokens", &pick_tokens);
   py::class_<BoundLinear>(m, "Linear", py::module_local())
       .def(py::init(&make_linear), "gains"_a, "block_mixer"_a, "codes"_a, "scales"_a, "bias"_a,
            "in_features"_a, "norm"_a, "norm_eps"_a, "activation"_a)

@@ -17,7 +17,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,7 @@ import platformdirs
 from magus_engines.errors import MagusError
 
 _POLL_S = 0.05
+_SMALL_BYTES = 2**22  # such a file is hashed sooner than its digest is looked up
 
 
 def cache_dir() -> Path:
@@ -145,16 +146,34 @@ class FolderCache:
                 excess_bytes -= size
 
 
+class Bundled(NamedTuple):
+    """What a bundle brings along, to be read in place."""
+
+    engines: Path  # entries of an engine cache
+    digests: Mapping[Path, str]  # of its checkpoints, by their folders
+
+
 class EngineCache(FolderCache):
-    def __init__(self, limit_bytes: int, root: Path | None = None) -> None:
+    def __init__(
+        self, limit_bytes: int, root: Path | None = None, bundled: Bundled | None = None
+    ) -> None:
         super().__init__(limit_bytes, root or cache_dir() / "engines")
+        self.bundled = bundled
+
+    def in_bundle(self, key: str) -> Path | None:
+        entry = self.bundled.engines / key if self.bundled else None
+        return entry if entry and entry.is_dir() else None
 
     def remembered(self, path: Path, digest: Callable[[Path], str], *context: object) -> str:
         """Hashing gigabytes takes seconds, so it is done once for each state of a file."""
         notes = FolderCache(2**20, self.root.with_name("notes"))  # apart, to evict no engine
         stat = path.stat()
-        key = digest_of(
-            str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, *context
-        )
-        with notes.use(key, lambda entry: (entry / "sha256").write_text(digest(path))) as entry:
-            return (entry / "sha256").read_text()
+        state = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        key = digest_of(str(path.resolve()), state, *context)
+        if stat.st_size > _SMALL_BYTES:
+            with (
+                suppress(MagusError, OSError),  # a full or read-only cache only costs the time
+                notes.use(key, lambda entry: (entry / "digest").write_text(digest(path))) as entry,
+            ):
+                return (entry / "digest").read_text()
+        return digest(path)

@@ -63,6 +63,12 @@ class CheckpointFiles:
                 return checkpoint
         return None
 
+    @property
+    def file_names(self) -> list[str]:
+        """Of all that magus reads."""
+        weights = [str(path.relative_to(self.folder)) for path in self._weight_files]
+        return [*filter(self.has, ("config.json", _INDEX_FILE, *_PROMPTING_FILES)), *weights]
+
     def has(self, file_name: str) -> bool:
         return (self.folder / file_name).exists()
 
@@ -95,6 +101,8 @@ class CheckpointFiles:
 
     def digest(self, cache: EngineCache) -> str:
         """Of the configuration and the content of the weights in use, wherever they lie."""
+        if cache.bundled and self.folder in cache.bundled.digests:
+            return cache.bundled.digests[self.folder]
         weights = [self._remembered_digest(path, cache) for path in self._weight_files]
         return digest_of(self.json("config.json"), weights)
 

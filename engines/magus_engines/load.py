@@ -8,8 +8,21 @@ from magus_engines.decoder import DecoderEngine
 from magus_engines.graph_decoder import GraphDecoder
 from magus_engines.graphs.decoder import decoder_spec
 from magus_engines.graphs.layers import Weights
-from magus_engines.native_decoder import NativeDecoder
+from magus_engines.graphs.spec import GraphSpec
+from magus_engines.graphs.towers import tower_specs
+from magus_engines.native_decoder import NativeDecoder, native_decoder_spec
 from magus_kernels.dispatch import uses_triton
+
+
+def model_specs(
+    weights: Weights, image_tokens: int, pool_tokens: int, step_tokens: int
+) -> list[GraphSpec]:
+    """Of all the engines that a model is loaded with."""
+    if weights.placement.backend == "native":
+        decoder = native_decoder_spec(weights)
+    else:
+        decoder = decoder_spec(weights, pool_tokens, step_tokens)
+    return [decoder, *tower_specs(weights, image_tokens)]
 
 
 def load_decoder(

@@ -12,6 +12,7 @@ from magus_engines.decoder import DecoderEngine
 from magus_engines.graphs.decoder import Decoder, decoder_spec
 from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.native_decoder import NativeDecoderLayers
+from magus_engines.graphs.spec import GraphSpec
 from magus_engines.step import Step
 
 
@@ -20,12 +21,16 @@ def _module(weights: Weights) -> nn.Module:
     return (NativeDecoderLayers if weights.placement.backend == "native" else Decoder)(weights)
 
 
+def native_decoder_spec(weights: Weights) -> GraphSpec:
+    """Its kernels take any size of pool and of step."""
+    return replace(decoder_spec(weights, pool_tokens=1, step_tokens=1), module=_module)
+
+
 class NativeDecoder(DecoderEngine):
     def __init__(
         self, weights: Weights, pool_tokens: int, cache: EngineCache, resources: ExitStack
     ) -> None:
-        spec = replace(decoder_spec(weights, pool_tokens, step_tokens=1), module=_module)
-        layers = load_graph(spec, cache, resources)
+        layers = load_graph(native_decoder_spec(weights), cache, resources)
         assert isinstance(layers, NativeDecoderLayers)
         super().__init__(weights, pool_tokens)
         self._layers = layers

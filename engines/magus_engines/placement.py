@@ -13,6 +13,7 @@ from magus_kernels.native import instruction_sets
 _FLOAT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # By device type, the default first. onnxruntime lacks bf16 kernels, and on a CPU fast fp16 ones.
 _ONNX_PRECISIONS = {"cpu": ("int8", "fp32"), "cuda": ("fp16", "fp32", "int8")}
+_TENSORRT_PRECISIONS = ("bf16", "fp16", "fp32")
 _TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
 
 INSTALL_ONNX_GPU = (
@@ -62,6 +63,17 @@ class Placement:
             precision = "fp32" if where.type == "cpu" else "bf16"
         return cls(backend, where, precision)
 
+    @classmethod
+    def absent(cls, backend: str, precision: str) -> Self:
+        """For exporting graphs on a CPU, to run on a GPU that is not here."""
+        precisions = _TENSORRT_PRECISIONS if backend == "tensorrt" else _ONNX_PRECISIONS["cuda"]
+        if precision not in ("auto", *precisions):
+            raise InputError(
+                f"the {backend} backend cannot run {precision} on a GPU; "
+                f"set the precision to {' or '.join(precisions)}"
+            )
+        return cls(backend, torch.device("cpu"), precisions[0] if precision == "auto" else precision)
+
 
 def tensorrt_module_name() -> str | None:
     """Full TensorRT if it is installed, else TensorRT-RTX."""
@@ -102,10 +114,10 @@ def _onnx_obstacle(device: torch.device, precision: str) -> str | None:
 def _tensorrt_obstacle(device: torch.device, precision: str) -> str | None:
     if device.type != "cuda":
         return "runs only on an NVIDIA GPU; use the device cuda"
-    if precision not in ("auto", *_FLOAT_DTYPES):
+    if precision not in ("auto", *_TENSORRT_PRECISIONS):
         return (
             f"cannot run {precision}, whose quantized products TensorRT cannot parse; "
-            f"set the precision to {' or '.join(_FLOAT_DTYPES)}"
+            f"set the precision to {' or '.join(_TENSORRT_PRECISIONS)}"
         )
     if tensorrt_module_name() is None:
         return f"needs TensorRT; {INSTALL_TENSORRT}"

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from magus_engines.errors import InputError, MagusError, first_line
 
@@ -19,6 +20,11 @@ def loading(name: str, setting: str) -> Iterator[None]:
 
 @contextmanager
 def explained(name: str, setting: str) -> Iterator[None]:
+    if Path(name).is_absolute() and not Path(name).exists():  # or the hub would be asked for it
+        raise InputError(
+            f"cannot load {name} (there is no such folder); "
+            f"check {setting} in the profile, or export the bundle with that model"
+        )
     try:
         yield
     except MagusError:

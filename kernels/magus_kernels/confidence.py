@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from magus_kernels import native
 from magus_kernels.dispatch import uses_triton
 
 NO_TOKEN = -1
@@ -38,11 +39,19 @@ def pick_tokens(logits: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
         from magus_kernels.confidence_triton import pick_tokens_triton
 
         return pick_tokens_triton(logits, picks)
+    if logits.is_cpu and native.instruction_sets():
+        return pick_tokens_native(logits, picks)
     return pick_tokens_torch(logits, picks)
 
 
+def pick_tokens_native(logits: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
+    arrays = (tensor.numpy() for tensor in (logits.float(), *picks))
+    tokens, log_probabilities = native.kernels().pick_tokens(*arrays)
+    return torch.from_numpy(tokens), torch.from_numpy(log_probabilities)
+
+
 def pick_tokens_torch(logits: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
-    """The twin of the Triton kernel, down to its random numbers."""
+    """The twin of both kernels, down to their random numbers."""
     logits = logits.float()
     vocab_size, device = logits.shape[1], logits.device
     bits = 1 << torch.arange(32, dtype=torch.int32, device=device)

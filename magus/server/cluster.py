@@ -21,7 +21,7 @@ from magus_engines.cache import cache_dir
 from magus_engines.errors import InputError, MagusError
 
 if find_spec("ray") is None:
-    raise InputError("--replicas needs Ray Serve; install magus-runtime[ray]")
+    raise InputError("--replicas needs Ray Serve; run `pip install 'ray[serve]'`")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_worker_niceness", "0")  # or any other process starves the replicas
 if not os.environ.get("RAY_ADDRESS"):  # despite its name, this keeps any cluster on loopback

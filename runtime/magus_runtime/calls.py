@@ -50,6 +50,10 @@ class Pick(NamedTuple):
     top_p: float = 1.0
     rank: int | None = None  # in place of `given`: the token with that many likelier ones
 
+    @property
+    def has_nucleus(self) -> bool:
+        return self.top_p < 1 and self.temperature > 0
+
 
 class Call(ABC, Generic[R]):
     """Tokens [0, num_slots) have their KV in `slots`; [num_slots, length) still need it."""

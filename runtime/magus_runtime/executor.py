@@ -44,8 +44,10 @@ class Executor:
         tokens, log_probabilities = pick_tokens(
             logits, pack(list(picks.values()), row_of_call.tolist(), logits)
         )
-        # Both in one transfer; float32 holds every token id exactly.
-        picked, scores = torch.stack([tokens.float(), log_probabilities]).tolist()
+        if tokens.is_cpu:
+            picked, scores = tokens.tolist(), log_probabilities.tolist()
+        else:  # in one transfer; float32 holds every token id exactly
+            picked, scores = torch.stack([tokens.float(), log_probabilities]).tolist()
         if any(map(math.isnan, scores)):
             raise MagusError(
                 f"the model gave non-finite logits in {self.decoder.placement.precision}; "

@@ -1,11 +1,13 @@
 """What the backends that load a file share: export, the check against torch, and the cache."""
 
 import gc
+import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.progress import progress_bar
 
 GRAPH_FILE = "graph.onnx"
+_REFERENCE_FILE = "reference.safetensors"  # what torch gives for the spec's probe
 # The relative error that a build may have against torch on the same weights. Under int8,
 # the engines also round the activations; a miswired graph is off by about 1.
 _TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.15, "int8": 0.15}
@@ -30,33 +33,34 @@ def load_engine(
     conversion_key: object = None,
     write: Callable[[GraphSpec, Path], list[Tensor]] | None = None,
 ) -> Graph:
-    """`load` of the graph's folder in the cache, which is built if it is missing.
+    """`load` of the graph's folder in the bundle or the cache, where it is built if it is missing.
 
     `convert` turns a folder with the export into what `load` reads. `conversion_key` is all else
     that its result depends on. `write` replaces the export, and returns torch's `probe`.
     """
     placement = spec.weights.placement
-    key = digest_of(
-        spec.name,
-        spec.key,
-        spec.weights.digest(cache),
-        [placement.backend, placement.device.type, placement.precision],
-        _source_digests(),
-        conversion_key,
-    )
+    export_key = _export_key(spec, cache)
+    key = digest_of(export_key, placement.device.type, conversion_key)
 
     def build(folder: Path) -> None:
         title = f"Building the {spec.name} engine, once"
         with progress_bar(f"{title}: export", 3) as update:
-            wanted = (write or _export_and_probe)(spec, folder)
+            if exported := cache.in_bundle(export_key):
+                for path in exported.iterdir():
+                    shutil.copyfile(path, folder / path.name)
+            else:
+                _save_reference(spec, (write or _export_and_probe)(spec, folder), folder)
             _release_gpu_memory(placement.device)
             update(advance=1, description=f"{title}: compile")
             convert(folder)
             update(advance=1, description=f"{title}: check")
-            _compare(spec, probe(spec, load(folder)), wanted)
+            _compare(spec, probe(spec, load(folder)), folder / _REFERENCE_FILE)
             _release_gpu_memory(placement.device)
             update(advance=1, description=title)
 
+    if bundled := cache.in_bundle(key):
+        with suppress(Exception):  # another driver or onnxruntime may refuse it
+            return load(bundled)
     entry = resources.enter_context(cache.use(key, build))
     try:
         return load(entry)
@@ -67,6 +71,25 @@ def load_engine(
             f"cannot load the {spec.name} engine ({first_line(error)}); "
             f"delete {entry} to have it built again"
         ) from error
+
+
+def keep_export(spec: GraphSpec, cache: EngineCache) -> None:
+    """Makes an entry of the ONNX graph and its reference outputs alone, to build from elsewhere."""
+
+    def build(folder: Path) -> None:
+        with progress_bar(f"Exporting the {spec.name} graph, once", 1) as update:
+            _save_reference(spec, _export_and_probe(spec, folder), folder)
+            _release_gpu_memory(spec.weights.placement.device)
+            update(advance=1)
+
+    with cache.use(_export_key(spec, cache), build):
+        pass
+
+
+def _export_key(spec: GraphSpec, cache: EngineCache) -> str:
+    placement, weights = spec.weights.placement, spec.weights.digest(cache)
+    code = _source_digests()
+    return digest_of(spec.name, spec.key, weights, placement.backend, placement.precision, code)
 
 
 def _source_digests() -> list[str]:
@@ -92,8 +115,15 @@ def probe(spec: GraphSpec, graph: Graph) -> list[Tensor]:
     return [output.to("cpu", torch.float32) for output in outputs]
 
 
-def _compare(spec: GraphSpec, outputs: list[Tensor], wanted: list[Tensor]) -> None:
-    for name, got, want in zip(spec.outputs, outputs, wanted, strict=True):
+def _save_reference(spec: GraphSpec, outputs: list[Tensor], folder: Path) -> None:
+    named = {name: x.contiguous().clone() for name, x in zip(spec.outputs, outputs, strict=True)}
+    (folder / _REFERENCE_FILE).write_bytes(safetensors.torch.save(named))
+
+
+def _compare(spec: GraphSpec, outputs: list[Tensor], reference: Path) -> None:
+    wanted = safetensors.torch.load(reference.read_bytes())
+    for name, got in zip(spec.outputs, outputs, strict=True):
+        want = wanted[name]
         error = float((got - want).norm() / want.norm()) if got.shape == want.shape else torch.inf
         if not error <= _TOLERANCE[spec.weights.placement.precision]:
             raise MagusError(

@@ -30,6 +30,10 @@ class Repository:
         self._sizes_bytes = {file: sizes_bytes[file] for file in _needed(list(sizes_bytes))}
 
     @property
+    def file_names(self) -> list[str]:
+        return list(self._sizes_bytes)
+
+    @property
     def download_bytes(self) -> int:
         return sum(size for file, size in self._sizes_bytes.items() if file in self._missing)
 

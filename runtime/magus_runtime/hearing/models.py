@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -24,6 +25,12 @@ class Listener:
     @property
     def rate_hz(self) -> int:
         return self._processor.feature_extractor.sampling_rate
+
+    def save(self, folder: Path) -> None:
+        processor = self._processor
+        with self._loaded() as model:
+            model.save_pretrained(folder)
+        processor.save_pretrained(folder)
 
     @contextmanager
     def _loaded(self) -> Iterator[Any]:

@@ -1,0 +1,13 @@
+"""`make sanitize` runs this beside the tests of the C++, so that they cannot pass on plain builds."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from magus_kernels.native import instruction_sets
+
+
+def test_the_modules_are_instrumented():
+    for name in ["magus_runtime._core", *(f"magus_kernels._{isa}" for isa in instruction_sets())]:
+        binary = Path(find_spec(name).origin).read_bytes()
+        assert b"__asan_report" in binary
+        assert b"__ubsan_handle" in binary
