@@ -25,7 +25,8 @@ folder, photo, question, dtype, splits = sys.argv[1:]
 processor = AutoProcessor.from_pretrained(folder, do_image_splitting=splits == "True")
 model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
 content = [{"type": "image"}, {"type": "text", "text": question}]
-text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+messages = [{"role": "user", "content": content}]
+text = processor.apply_chat_template(messages, add_generation_prompt=True)
 inputs = processor(text=text, images=[Image.open(photo)], return_tensors="pt").to(model.dtype)
 print(processor.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]))
 """

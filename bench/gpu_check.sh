@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds, tests and benchmarks magus on a GPU host with no network. See docs/gpu.md.
+# Builds, tests and benchmarks magus on a GPU host with no network. See docs/deployment.md.
 #
 #   gpu_check.sh --pack             where there is a network: fetch what the host lacks
 #   gpu_check.sh [STAGE...]         on the host: all stages, or only these

@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 from typing import Self, Unpack
 
-from magus.blocking import run_blocking
 from magus.outputs import Outputs
 from magus.profile import SearchOptions, load_profile
 from magus.result import Result
 from magus.roles import ToolFunction
 from magus.service import Service
+from magus.tasks import run_blocking
 from magus_runtime.media import MediaPath
 
 

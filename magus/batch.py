@@ -1,6 +1,7 @@
 """`magus batch`: many questions at once, resumable."""
 
 import asyncio
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -12,8 +13,8 @@ from magus.footage import subtitles_beside
 from magus.job import Job
 from magus.outputs import Outputs
 from magus.profile import Profile, SearchSettings
-from magus.search import together
 from magus.service import Service
+from magus.tasks import run_blocking, together
 from magus_engines.cache import digest_of, file_digest
 from magus_engines.errors import InputError, first_line
 from magus_engines.progress import progress_bar
@@ -31,6 +32,7 @@ class Tally(NamedTuple):
 
 
 def run_batch(service: Service, questions: Path, out: Path, search: SearchSettings) -> Tally:
+    questions, out = (Path(os.path.expanduser(path)) for path in (questions, out))
     rows, line_errors = read_rows(questions)
     if out.exists() and out.samefile(questions):
         raise InputError(f"{out} is the questions file; choose another --out file")
@@ -78,7 +80,7 @@ class Batch:
                 file.append({"id": None, "error": error})
             self.answers = {old["id"]: old for old in file.rows}
             todo = [row for row in rows if row.id not in self.answers]
-            errors = asyncio.run(self.answer_all(todo, settings, file))
+            errors = run_blocking(self.answer_all(todo, settings, file))
         num_kept = len(rows) - len(todo)
         return Tally(len(todo) - len(errors), num_kept, [*line_errors, *errors], self._notes)
 

@@ -15,9 +15,11 @@ from magus_engines.errors import InputError
 
 RowId = str | int
 
-_MEDIA_KEY = re.compile(
-    r"(media|image|img|photo|picture|video|audio|file)s?(_?(path|file|name|url)s?)?", re.I
-)
+# Our keys, and what other tools call them.
+_ALIASES = {
+    "media": r"(media|image|img|photo|picture|video|audio|file)s?(_?(path|file|name|url)s?)?",
+    "choices": r"(choice|option|candidate)s?",
+}
 
 
 class Fields(BaseModel):
@@ -46,10 +48,12 @@ class Row:
 
     @property
     def warnings(self) -> list[str]:
-        """Other keys are ignored, but one that names a file should not be in silence."""
-        stray = [] if self.data.get("media") else filter(_MEDIA_KEY.fullmatch, self.data)
+        """Other keys are ignored, but not in silence if they stand in for one of ours."""
         return [
-            f'the key "{key}" is ignored; files go under "media"' for key in stray if self.data[key]
+            f'the key "{key}" is ignored; name it "{ours}"'
+            for ours, alias in _ALIASES.items()
+            for key, value in self.data.items()
+            if value and not self.data.get(ours) and re.fullmatch(alias, key, re.IGNORECASE)
         ]
 
 

@@ -8,10 +8,11 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from magus_engines.errors import InputError
+from magus_engines.errors import InputError, MagusError
 
 FORMAT = 1
 _ROW_START = b'{"format": '  # tells a torn row of ours from a line of someone's own file
@@ -21,7 +22,7 @@ OutputRow = dict[str, Any]
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     """A later release may add a key to a section. The keys of the other tables are the user's."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         is_section = isinstance(value, dict) and name not in ("experts", "remote")
         flat |= {f"{name}.{key}": v for key, v in value.items()} if is_section else {name: value}
@@ -39,7 +40,8 @@ class AnswerFile:
             raise
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # only a row that has already failed to be written is left to flush
+            self._file.close()
 
     def require_settings(self, settings: dict[str, Any]) -> None:
         """Settings that a row does not record came after it, and do not count against it."""
@@ -60,20 +62,28 @@ class AnswerFile:
         draft = self._open_locked(draft_path)  # locked before it takes the name
         previous, self._file = self._file, draft
         with previous:
-            draft.truncate(0)
-            self._write(self.rows)
-            shutil.copymode(target, draft_path)
-            draft_path.replace(target)
+            try:
+                draft.truncate(0)
+                self._write(self.rows)
+                shutil.copymode(target, draft_path)
+                draft_path.replace(target)
+            finally:
+                draft_path.unlink(missing_ok=True)
 
     def append(self, row: OutputRow) -> None:
         self._write([{"format": FORMAT} | row])
 
     def _write(self, rows: list[OutputRow]) -> None:
-        for row in rows:
-            line = json.dumps({"format": row["format"]} | row, ensure_ascii=False) + "\n"
-            self._file.write(line.encode(errors="backslashreplace"))  # a lone surrogate's JSON form
-        self._file.flush()
-        os.fsync(self._file)
+        lines = (json.dumps({"format": r["format"]} | r, ensure_ascii=False) + "\n" for r in rows)
+        try:
+            # backslashreplace gives a lone surrogate its JSON form.
+            self._file.writelines(line.encode(errors="backslashreplace") for line in lines)
+            self._file.flush()
+            os.fsync(self._file)
+        except OSError as error:
+            raise MagusError(
+                f"cannot write {self.path}: {error.strerror}; make room, then run this again"
+            ) from error
 
     def _open_locked(self, path: Path) -> BinaryIO:
         if path.exists() and not path.is_file():

@@ -20,7 +20,7 @@ MANIFEST_FILE, PROFILE_FILE, ENGINES_FOLDER = "bundle.json", "profile.toml", "en
 def checksum(path: Path) -> str:
     """Not SHA-256, which would take longer than the first answer."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 class File(BaseModel):

@@ -4,13 +4,12 @@ import re
 from collections.abc import Collection, Mapping
 
 from magus import roles
+from magus.cognition.plan import MEDIA
 from magus.generation.roles import PROMPT_EXPERTS, PromptExpert
 from magus.profile import ExpertSettings, SearchSettings
 from magus.question import LETTERS
 from magus.validation import unknown
 from magus_engines.errors import InputError
-
-_MODALITIES = ["image", "video", "audio"]
 
 
 class Catalogue:
@@ -75,7 +74,7 @@ class Catalogue:
 
 def _inputs(modality: str | None) -> tuple[str, ...]:
     if modality is None:
-        return (*_MODALITIES, "text")
-    if modality not in _MODALITIES:
-        raise InputError(unknown("modality", str(modality), _MODALITIES))
+        return (*MEDIA, "text")
+    if modality not in MEDIA:
+        raise InputError(unknown("modality", str(modality), list(MEDIA)))
     return (modality,)

@@ -36,12 +36,13 @@ from magus.flags import (
     search_options,
 )
 from magus.terminal import tell
-from magus_engines.errors import InputError, MagusError
+from magus_engines.errors import InputError, MagusError, first_line, is_out_of_memory
 
 if TYPE_CHECKING:
     from magus.library import Outcome
 
 _LINES_SHOWN = 10  # of a batch's errors; its output file has them all
+_INTERRUPTED = 130
 
 app = typer.Typer(
     help="Understand and generate images, video and sound by Growth-Aware Search.",
@@ -91,10 +92,10 @@ def ask(
     encoding: Encoding = None,
 ) -> None:
     """Answer a question, make media, or both. Options left out come from the profile."""
-    from magus.blocking import run_blocking
     from magus.outputs import Outputs
     from magus.profile import load_profile
     from magus.service import Service
+    from magus.tasks import run_blocking
 
     with closing(Service(load_profile(profile, backend, device))) as service:
         settings = service.settings(search_options(context))
@@ -290,10 +291,19 @@ def main() -> None:
     for library in ("TRANSFORMERS", "DIFFUSERS"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="magus", standalone_mode=False))
+        status = app(sys.argv[1:] or ["--help"], prog_name="magus", standalone_mode=False)
     except typer.TyperException as error:
         tell(f"{error.format_message()} (see --help)")
         sys.exit(2)
     except (MagusError, OSError) as error:
         tell(error)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        tell(f"out of memory ({first_line(error)}); use a smaller profile, or free some")
+        sys.exit(1)
+    if status == _INTERRUPTED:  # Python would wait for a thread that downloads or builds
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -63,7 +63,9 @@ def examine(profile: Profile) -> dict[str, Any]:
         problems.append(f"cannot write to {nearest}; set MAGUS_CACHE to a writable folder")
 
     cards = list(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
-    gpus = [{"name": card.name, "memory_gib": round(card.total_memory / GIB, 1)} for card in cards]
+    gpus: list[dict[str, Any]] = [
+        {"name": card.name, "memory_gib": round(card.total_memory / GIB, 1)} for card in cards
+    ]
     return {
         "python": platform.python_version(),
         "platform": platform.platform(),
@@ -127,7 +129,7 @@ def _models(profile: Profile) -> dict[str, tuple[str, Callable[[], Placement]]]:
 
 def _missing(has_gpu: bool) -> dict[str, str]:
     """What is optional, absent and of use on this machine, and how to get it."""
-    extras = [
+    extras: list[tuple[str, object, str]] = [
         ("serve --replicas", find_spec("ray"), "run `pip install 'ray[serve]'`"),
         ("Parquet files in eval", find_spec("pyarrow"), "run `pip install pyarrow`"),
     ]
@@ -142,7 +144,9 @@ def _missing(has_gpu: bool) -> dict[str, str]:
             ),
         ]
     else:
-        extras.append(("the onnx backend", find_spec("onnxruntime"), "run `pip install onnxruntime`"))
+        extras.append(
+            ("the onnx backend", find_spec("onnxruntime"), "run `pip install onnxruntime`")
+        )
     return {use: remedy for use, is_there, remedy in extras if not is_there}
 
 

@@ -138,10 +138,15 @@ def _targets(model: ModelSettings, precision: str) -> list[tuple[Placement, bool
     try:
         placements = [Placement.resolve(backend, device, precision)]
     except InputError:
-        is_for_gpu = re.fullmatch(r"cuda(:\d+)?", device) or (backend, device) == ("tensorrt", "auto")
+        is_for_gpu = re.fullmatch(r"cuda(:\d+)?", device) or (backend, device) == (
+            "tensorrt",
+            "auto",
+        )
         if not is_for_gpu or backend == "native":
             raise
-        return [] if backend in ("auto", "torch") else [(Placement.absent(backend, precision), False)]
+        return (
+            [] if backend in ("auto", "torch") else [(Placement.absent(backend, precision), False)]
+        )
     if (backend, placements[0].backend) == ("auto", "native"):
         with suppress(InputError):  # what `auto` picks on other processors
             placements.append(Placement.resolve("onnx", "cpu", precision))

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from magus.profile import SearchOptions
 
 Profile = Annotated[
-    str, Option(metavar="NAME|FILE|BUNDLE", help="small, paper, a TOML file, or an exported folder.")
+    str,
+    Option(metavar="NAME|FILE|BUNDLE", help="small, paper, a TOML file, or an exported folder."),
 ]
 Backend = Annotated[
     str | None, Option(metavar="auto|native|torch|onnx|tensorrt", help="What runs the model.")

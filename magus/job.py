@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from magus import cognition, trace_page
 from magus.catalogue import Catalogue
-from magus.cognition import Plan, PlanStep
+from magus.cognition import Plan
 from magus.footage import Footage
 from magus.generation.prompting import describe_goal
 from magus.generation.search import Effort, Generation, Goal
@@ -17,11 +17,11 @@ from magus.outputs import Outputs
 from magus.profile import SearchSettings
 from magus.question import Question
 from magus.reasoning import Reasoning
-from magus.result import Artifact, Evidence, Node, Result, Trace, Usage
+from magus.result import Artifact, Evidence, Node, PlanStep, Result, Trace, Usage
 from magus.scene import Scene, Searched
-from magus.search import cancel_all
 from magus.studio import Confirm, Studio
 from magus.symphony import Symphony
+from magus.tasks import cancel_all
 from magus_engines.errors import InputError, first_line
 from magus_runtime.media import Picture
 from magus_runtime.model import LocalModel, Request
@@ -290,7 +290,6 @@ class Job:
             return answer or "", confidence
         with self.journal.timing("speaking"):
             goals = {d.artifact.modality: d.goal for d in deliveries.values() if d.artifact}
-            text = await cognition.speak(
-                self.request.playing("speaker"), answer, goals, self.settings.advice_tokens
-            )
+            speaker, max_tokens = self.request.playing("speaker"), self.settings.advice_tokens
+            text = await cognition.speak(speaker, answer, goals, max_tokens, self.journal.warn)
         return text, confidence

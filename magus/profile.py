@@ -4,10 +4,11 @@ import os
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl, model_validator
 
 from magus.bundle import PROFILE_FILE, Manifest
 from magus.validation import read_text, unknown, validate
@@ -166,6 +167,16 @@ class RemoteSettings(_Section):
     logprobs: bool = True
     thinking_tokens: int = Field(0, ge=0)
 
+    @model_validator(mode="after")
+    def _has_a_valid_address(self) -> Self:
+        try:
+            HttpUrl(self.base_url)
+        except ValueError:
+            raise ValueError(
+                f"base_url {self.base_url!r} is no URL; check its host and port"
+            ) from None
+        return self
+
 
 class ServeSettings(_Section):
     preload: list[Literal["retrieval", "speech", "image", "video", "audio"]]
@@ -224,7 +235,7 @@ def load_profile(
     """A shipped profile, a bundle's, or a file laid over the one that it extends."""
     if name in _SHIPPED:
         data = _shipped(name)
-    elif (path := Path(os.path.expanduser(name))).is_dir():
+    elif (path := Path(expanduser(name))).is_dir():
         data = _from_bundle(path)
     else:
         data = _from_file(path)
@@ -262,7 +273,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         raise InputError(f"profile {path}: unknown key 'bundle'; did you mean 'extends'?")
     if (base := str(changes.pop("extends", "small"))) in _SHIPPED:
         data = _shipped(base)
-    elif (folder := path.parent / os.path.expanduser(base)).is_dir():
+    elif (folder := path.parent / expanduser(base)).is_dir():
         data = _from_bundle(folder)
     else:
         raise InputError(f"profile {path} extends an {unknown('profile', base, _SHIPPED)}")
@@ -272,6 +283,6 @@ def _from_file(path: Path) -> dict[str, Any]:
         data[key] = data[key] | value if is_section else value
     for section, key in MODEL_KEYS.values():  # a folder beside the profile is found from anywhere
         name = data[section][key] if isinstance(data[section], dict) else None
-        if name and isinstance(name, str) and (path.parent / name).is_dir():
-            data[section][key] = str((path.parent / name).absolute())
+        if name and isinstance(name, str) and (found := path.parent / expanduser(name)).is_dir():
+            data[section][key] = str(found.absolute())
     return data

@@ -8,8 +8,8 @@ is made once a search. Under `expansion = "auto"`, a closed answer is reread ins
 import asyncio
 import inspect
 from collections import Counter
-from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,12 +21,13 @@ from magus.profile import SearchSettings
 from magus.question import Question
 from magus.result import Node
 from magus.scene import Scene, Searched
-from magus.search import Grown, Outcome, Scored, Sprout, StopSearch, cancel_all, search, seed_of
+from magus.search import Grown, Outcome, Scored, Sprout, StopSearch, search, seed_of
 from magus.studio import Studio
+from magus.tasks import cancel_all, together
 from magus_engines.errors import InputError, first_line
 from magus_runtime.calls import Generation
 from magus_runtime.model import Request
-from magus_runtime.player import NoChoiceError, PromptTooLongError, Role
+from magus_runtime.player import NoChoiceError, PromptTooLongError, RemoteError, Role
 from magus_runtime.processors.base import Source
 from magus_runtime.prompt import Message, Part, Prompt
 
@@ -106,7 +107,7 @@ class Reasoning:
                 async with asyncio.timeout_at(expires_at) as deadline:
                     await asyncio.sleep(0)  # a deadline that has passed fires before any work
                     answer, score, notes = await self._pool(root.content)
-            except (PromptTooLongError, NoChoiceError) as error:
+            except (PromptTooLongError, RemoteError) as error:
                 self._journal.warn(f"the question was not reread: {first_line(error)}")
             except TimeoutError:
                 if not deadline.expired():
@@ -143,6 +144,15 @@ class Reasoning:
     def _require_scores(self) -> None:
         if (root := self._answers.get(())) and not root.content.is_scored:
             raise StopSearch("unjudged")
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """An endpoint that fails after the root must not cost the answers so far."""
+        try:
+            yield
+        except RemoteError as error:
+            self._journal.warn(f"the search ended early: {error}")
+            raise StopSearch("failed") from error
 
     async def _search(self, expires_at: float | None) -> Outcome[Answer]:
         """After an action fails it starts again without it, keeping all advice and answers."""
@@ -185,6 +195,7 @@ class Reasoning:
                 selector = self._model.playing("selector")
                 # Too long a prompt leaves the given order.
                 with (
+                    self._ending_on_failure(),
                     suppress(PromptTooLongError, NoChoiceError),
                     self._journal.timing("answer: selecting"),
                 ):
@@ -194,7 +205,8 @@ class Reasoning:
     async def _evaluate(self, actions: list[roles.Action]) -> Scored[Answer]:
         names = tuple(action.name for action in actions)
         if names not in self._answers:
-            self._answers[names] = await (self._summarize(actions) if actions else self._root())
+            with self._ending_on_failure() if actions else nullcontext():
+                self._answers[names] = await (self._summarize(actions) if actions else self._root())
         return self._answers[names]
 
     async def _root(self) -> Scored[Answer]:
@@ -207,7 +219,7 @@ class Reasoning:
     async def _summarize(self, actions: list[roles.Action]) -> Scored[Answer]:
         question, names = self._question, [action.name for action in actions]
         try:
-            await asyncio.gather(*map(self._consult, actions))
+            await together(map(self._consult, actions))
             notes: list[Part] = ["\nNotes from experts:"]
             for advice in (self._advice[name] for name in names):
                 notes += [f"\n- {roles.GENERATED if advice.parts else advice.text}", *advice.parts]

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from magus.question import Question
-from magus.search import together
+from magus.tasks import together
 from magus_runtime.media import Picture
 from magus_runtime.player import NoChoiceError, Player
 from magus_runtime.prompt import Prompt

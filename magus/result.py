@@ -3,7 +3,13 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from magus.cognition import PlanStep
+
+@dataclass(frozen=True)
+class PlanStep:
+    task: str  # understand or generate
+    modality: str  # of the inputs to understand, or of the file to generate
+    instruction: str  # in the user's own words
+    uses: list[int]  # the earlier steps whose results it takes; every step sees the inputs
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,9 @@ class Trace:
     intent: str
     nodes: list[Node]  # step by step: the root, then in the order of a sequential search
     stops: list[str]  # why each step's search ended
+
+
+COUNTS = ("calls", "prompt_tokens", "cached_tokens", "generated_tokens")  # of a `Usage`
 
 
 @dataclass(frozen=True)

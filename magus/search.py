@@ -1,11 +1,12 @@
 """Growth-Aware Search: the C++ scheduler decides, and this runs its rounds concurrently."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from magus.profile import SearchSettings
+from magus.tasks import cancel_all, together
 from magus_engines.cache import digest_of
 from magus_runtime._core import BeamScheduler, Expansion
 
@@ -122,20 +123,3 @@ async def search(
 def seed_of(settings: SearchSettings, identity: list[str]) -> int:
     """From what a node is and not from when it ran, so that timing cannot change a sample."""
     return int(digest_of(settings.seed, identity), 16) % 2**63
-
-
-async def together(work: Iterable[Coroutine[Any, Any, C]]) -> list[C]:
-    """Like `asyncio.gather`, but when one fails the others stop too."""
-    tasks = list(map(asyncio.create_task, work))
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel_all(tasks)
-
-
-async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    """Returns once none of the tasks runs, so that none outlives its search."""
-    tasks = list(tasks)
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

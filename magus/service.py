@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from magus import cognition, reading
-from magus.blocking import run_blocking
 from magus.bundle import Manifest
 from magus.catalogue import Catalogue
 from magus.footage import Footage, with_subtitles
@@ -22,6 +21,7 @@ from magus.question import Question
 from magus.reading import Turn
 from magus.studio import Studio
 from magus.symphony import Symphony
+from magus.tasks import run_blocking
 from magus_engines.cache import EngineCache
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.diffusion.recipe import Recipe
@@ -59,7 +59,7 @@ class Service:
         model = profile.model
         self.placement = Placement.resolve(model.backend, model.device, model.precision)
         folder = Path(profile.bundle) if profile.bundle else None
-        bundled = folder and Manifest.read(folder).bundled(folder)
+        bundled = Manifest.read(folder).bundled(folder) if folder else None
         self.cache = EngineCache(int(profile.runtime.engine_cache_gib * GIB), bundled=bundled)
         self.catalogue = Catalogue(profile.experts)
         self._models: Models | None = None
@@ -229,4 +229,4 @@ def _as_paths(media: object) -> list[MediaPath]:
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"media cannot be {type(path).__name__}; give the path of a file")
-    return paths
+    return [os.path.expanduser(path) for path in paths]

@@ -1,7 +1,8 @@
-"""What `magus ask` says to a person, and the one thing that it asks."""
+"""What the commands say to a person, and the one thing that they ask."""
 
 import asyncio
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,6 +11,20 @@ if TYPE_CHECKING:
 
 def tell(message: object, end: str = "\n") -> None:
     print("magus:", *str(message).splitlines(), end=end, file=sys.stderr, flush=True)
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Never wrapped, and never read as markup."""
+    from rich.console import Console
+    from rich.table import Table
+
+    grid = Table(*heads, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*row)
+    console = Console(width=10_000, color_system=None, markup=False, emoji=False)
+    with console.capture() as text:
+        console.print(grid)
+    return "\n".join(map(str.rstrip, text.get().splitlines()))
 
 
 def is_interactive() -> bool:

@@ -1,4 +1,4 @@
-"""`make sanitize` runs this beside the tests of the C++, so that they cannot pass on plain builds."""
+"""Only `make sanitize` runs this, to show that it tests the instrumented modules."""
 
 from importlib.util import find_spec
 from pathlib import Path

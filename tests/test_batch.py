@@ -182,10 +182,11 @@ def test_rows_as_tables_export_them(batch):
         '{"id": 1.0, "question": "Price?", "media": NaN, "choices": [1.50, 2.50]}',
         row(2, choices=""),
         row(3, choices=[True, False]),
-        {"id": 4, "question": "Is it red?", "Image": "0.png"},
+        {"id": 4, "question": "Is it red?", "Image": "0.png", "options": ["a", "b"]},
     )
     assert batch.run() == 0
     assert batch.answers[1]["text"] in ("1.50", "2.50")
     assert batch.answers[3]["text"] in ("true", "false")
     assert 'the key "Image" is ignored' in batch.answers[4]["warnings"][0]
+    assert 'the key "options" is ignored' in batch.answers[4]["warnings"][1]
     assert 'id 4: the key "Image"' in batch.stderr

@@ -7,6 +7,7 @@ import sys
 import pytest
 from safetensors.torch import load, save_file
 
+from magus.doctor import suggested_profile
 from magus.profile import load_profile
 from magus_kernels.native import instruction_sets
 
@@ -190,3 +191,29 @@ def test_doctor_says_what_would_run_and_what_is_in_the_way(run_magus, profile):
     status, out, _ = run_magus("doctor", "--profile", automatic, "--device", "cuda:99")
     assert status == 1
     assert "no device 'cuda:99'" in out
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "name"),
+    [(0, "small"), (8, "small"), (11.7, "examples/12gb.toml"), (23.6, "paper")],
+)
+def test_doctor_suggests_a_profile_by_the_memory_of_the_card(memory_gib, name):
+    assert suggested_profile(memory_gib) == name
+
+
+def test_a_tilde_that_no_shell_has_expanded_is_home(
+    run_magus, profile, photos, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.png").write_bytes(photos[0].read_bytes())
+    (tmp_path / "q.jsonl").write_text('{"id": 1, "question": "Is it?"}')
+    flags = ["--profile", f"~/{profile().name}", "--threshold", 0]
+    assert run_magus("ask", "Is it?", "--input=~/a.png", *flags)[0] == 0
+    assert run_magus("batch", "~/q.jsonl", "--out=~/a.jsonl", *flags)[0] == 0
+    assert (tmp_path / "a.jsonl").exists()
+
+
+def test_a_lack_of_memory_is_one_line(run_magus, monkeypatch):
+    monkeypatch.setattr("magus.doctor.examine", lambda _: bytearray(2**60))
+    status, _, error = run_magus("doctor")
+    assert (status, error.count("\n"), "out of memory" in error) == (1, 1, True)

@@ -121,5 +121,7 @@ def test_a_quotation_is_not_cut():
     ],
 )
 def test_the_speaker_keeps_the_answer_and_invents_nothing(reply, sentence):
-    said = cognition.speak(Scripted({}, reply=reply), "A tabby.", {"image": "a cat"}, 20)
+    said = cognition.speak(
+        Scripted({}, reply=reply), "A tabby.", {"image": "a cat"}, 20, pytest.fail
+    )
     assert asyncio.run(said) == f"A tabby.\n\n{sentence}"

@@ -9,6 +9,7 @@ import pytest
 from magus import cognition, open_media
 from magus.evaluation.sweep import at_threshold
 from magus.profile import load_profile
+from magus.result import PlanStep
 from tests import colour_sense, videos
 from tests.test_evaluation_formats import save
 
@@ -184,7 +185,7 @@ def test_vbench_and_audiocaps_get_their_kinds_of_file(evaluate, data, out, studi
 
 def test_the_instruction_test_only_plans(evaluate, data, monkeypatch):
     async def make_plan(request, text, kinds, *_, **__):
-        return cognition.Plan(text, [cognition.PlanStep("generate", k, text, []) for k in kinds])
+        return cognition.Plan(text, [PlanStep("generate", k, text, []) for k in kinds])
 
     monkeypatch.setattr(cognition, "make_plan", make_plan)
     asked = {"instruction": "Make another.", "inputs": ["video"]}

@@ -96,6 +96,15 @@ def test_vectors_and_speech_are_keyed_apart(indexer, tiny_clip, embedded, tmp_pa
         )
 
 
+def test_damage_that_only_listening_finds_is_told_each_time(indexer, tmp_path, monkeypatch):
+    path = videos.write(tmp_path / "a.mp4", scenes(("red", 1)), sound=np.zeros(16_000))
+    first, second = open_media(path), open_media(copy := shutil.copy(path, tmp_path / "b.mp4"))
+    monkeypatch.setattr(first, "_note", lambda _: first._warn("is damaged"))
+    indexer().speech(path, first)
+    indexer().speech(copy, second)
+    assert second.warnings == [f"{str(copy)!r} is damaged"]
+
+
 _KILLED_AT_FRAME_100 = """
 import os
 from itertools import count

@@ -1,6 +1,6 @@
 """magus as users install it, in a new environment outside the checkout.
 
-The environment borrows from this one only what the package declares for its extra `cpu`, less Triton.
+It borrows from this one only what the package declares for its extra `cpu`, less Triton.
 """
 
 import json

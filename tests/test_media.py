@@ -92,7 +92,7 @@ def test_saving_twice_keeps_both(tmp_path):
         (lambda path: path.touch(), "empty"),
         (lambda path: path.write_text("hello"), "not an image"),
         (write_truncated, "damaged"),
-        (lambda path: Image.new("F", (8, 8)).save(path, "TIFF"), "32-bit"),
+        (lambda path: Image.new("F", (8, 8)).save(path, "TIFF"), ": 32-bit"),
         (lambda path: Image.new("1", (11_000, 11_000)).save(path, "PNG"), "too many pixels"),
         (lambda path: Image.new("1", (15_000, 15_000)).save(path, "PNG"), "too many pixels"),
     ],

@@ -128,7 +128,7 @@ def test_batched_equals_solo_and_cached_equals_uncached(load, mixed_prompts, bac
     model = load(backend=backend, step_tokens=40)
     for _ in ("cold", "warm"):
         assert_same(generate(model, *mixed_prompts(model), temperature=temperature), solo)
-    assert model.loop.num_steps < bare.loop.num_steps
+    assert model.loop.steps_by_size.total() < bare.loop.steps_by_size.total()
     assert model.loop.executor.encoder.num_encoded == 3 < bare.loop.executor.encoder.num_encoded
 
 
@@ -231,7 +231,7 @@ def test_cancelling_frees_the_kv_and_spares_the_sibling(load):
     assert_same(asyncio.run(run()), want)
     generate(model, prompt, max_tokens=1)
     assert model.loop.scheduler.tree.num_held == 0
-    assert model.loop.num_steps < 100
+    assert model.loop.steps_by_size.total() < 100
 
 
 def test_a_failed_step_is_rolled_back_and_the_loop_goes_on(load, photos):

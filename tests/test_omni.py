@@ -172,7 +172,7 @@ def test_pieces_encoded_in_batches_match_transformers(folder, stock):
         open_model(folder, FP32, step_tokens=1024) as model,
     ):
         got = forced_logits(model, prompt_of(model, CASES["video with sound"]), FORCED)
-        assert model.loop.num_steps == len(FORCED)
+        assert model.loop.steps_by_size.total() == len(FORCED)
     torch.testing.assert_close(got, stock.logits("video with sound"), atol=1e-3, rtol=0)
 
 

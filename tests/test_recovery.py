@@ -1,4 +1,4 @@
-"""A full disk or a kill in the middle of a command: the next run recovers, and keeps what was done.
+"""After a full disk, a kill or Ctrl-C, the next run recovers and keeps what was done.
 
 The kills of an index build and of a batch are tested beside those.
 """
@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from magus.profile import load_profile
@@ -25,7 +26,7 @@ def _own_cache(index_keys):
 def run_after(prelude, *arguments):
     script = f"{prelude}\nfrom magus.cli import main\nmain()"
     command = [sys.executable, "-B", "-c", script, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True, timeout=180)
 
 
 def fails_on_a_full_disk(*arguments, room_bytes):
@@ -90,7 +91,13 @@ def test_a_batch(run_magus, profile, tmp_path):
 
 def test_an_export(run_magus, profile, index_keys, tmp_path):
     def export(beam):
-        return ["export", "--out", tmp_path / "bundle", "--profile", profile(**index_keys, beam=beam)]
+        return [
+            "export",
+            "--out",
+            tmp_path / "bundle",
+            "--profile",
+            profile(**index_keys, beam=beam),
+        ]
 
     assert run_magus(*export(beam=1))[0] == 0
     fails_on_a_full_disk(*export(beam=2), room_bytes=2**24)
@@ -100,3 +107,20 @@ def test_an_export(run_magus, profile, index_keys, tmp_path):
     assert run_magus(*export(beam=2))[0] == 0
     assert load_profile(tmp_path / "bundle").search.beam == 2
     assert list(tmp_path.glob(".*")) == []
+
+
+@pytest.mark.parametrize("command", ["ask", "batch"])
+@pytest.mark.parametrize("slow", ["embedding.load_graph", "hearing.models.loading"])
+def test_ctrl_c_waits_for_no_build_or_download(profile, index_keys, tmp_path, command, slow):
+    sound = 0.1 * np.random.default_rng(0).standard_normal(4 * 16_000)
+    video = videos.write(tmp_path / "a.mp4", videos.scenes(("red", 4)), sound=sound)
+    (rows := tmp_path / "q.jsonl").write_text('{"id": 1, "question": "Who?", "media": "a.mp4"}')
+    given = ["Who?", "-i", video] if command == "ask" else [rows, "--out", tmp_path / "out.jsonl"]
+    prelude = f"""
+import os, signal, threading, magus_runtime.{slow.rpartition(".")[0]}
+signal.signal(signal.SIGINT, signal.default_int_handler)
+magus_runtime.{slow} = lambda *_: (os.kill(os.getpid(), signal.SIGINT), threading.Event().wait())
+"""
+    own = profile(**index_keys, task="long-video" if "embedding" in slow else "answer")
+    done = run_after(prelude, command, *given, "--profile", own)
+    assert (done.returncode, "Traceback" in done.stderr) == (130, False), done.stderr

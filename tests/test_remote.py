@@ -147,12 +147,29 @@ def test_failures_are_retried_and_then_named(profile, keys, monkeypatch):
     assert ["for-openai-alone" in headers for headers in sent] == [False] * 6
 
 
+@pytest.mark.parametrize("role", ["expert", "selector", "speaker"])
+def test_one_that_fails_late_costs_nothing_that_was_made(profile, keys, studio_keys, photos, role):
+    task = "image" if role == "speaker" else "answer"
+    with stand_in(lambda _: (503, {}, b"busy")) as address:
+        far = keys(role, base_url=f"http://{address}", retries=0)
+        with Magus(own := profile(**studio_keys | far)) as magus:
+            result = magus.ask("Why?", photos[0], task=task, threshold=1, depth=1, out=own.parent)
+    assert any("remote.far answered 503" in warning for warning in result.warnings)
+    if role == "speaker":
+        assert (result.text, len(result.artifacts)) == ("Here is the picture.", 1)
+    else:
+        assert (result.text, result.trace.stops) == (result.trace.nodes[0].text, ["failed"])
+
+
 def test_a_bad_profile_or_key_is_named(profile, keys, monkeypatch):
+    with pytest.raises(InputError, match="is no URL"):
+        Magus(profile(**keys("answer", base_url="http://127.0.0.1:PORT/v1")))
     with pytest.raises(InputError, match="'planning'"):
         Magus(profile(**keys("chef")))
     with pytest.raises(InputError, match=r"remote\.far\.timeout_s"):
         Magus(profile(**keys("answer", timeout=1)))
-    for key, cause in ("", "set the variable FAR_KEY"), ("wrong", "401: check its key"):
+    causes = {"": "set the variable FAR_KEY", "wrong": "401: check its key", "“open”": "ASCII"}
+    for key, cause in causes.items():
         monkeypatch.setenv("FAR_KEY", key)
         with Magus(profile(**keys("answer"))) as magus, pytest.raises(MagusError, match=cause):
             magus.ask("Why?")
@@ -182,7 +199,7 @@ def test_every_role_can_be_given_away(
                 magus.ask("What do tickets cost?", words),
             ]
             results.append(magus.ask("Why?"))
-            assert magus._service.model().loop.num_steps == 0
+            assert magus._service.model().loop.steps_by_size.total() == 0
     played = {role for result in results for role in result.usage.backends}
     assert set(get_args(Role)) - played == {"expert"}  # which an unscored answer does not call on
     assert [result.confidence for result in results[1:]] == [None] * 3

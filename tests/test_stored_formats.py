@@ -1,6 +1,6 @@
-"""What format 1 stored must keep opening. Never rewrite `samples/1`: a new format gets a new folder.
+"""What format 1 stored must keep opening. Never rewrite `samples/1`: add a folder.
 
-Its bundle has a random Qwen2 and SigLIP of width 16 and no listeners. The index and the answers were
+Its bundle has a tiny random Qwen2 and SigLIP, and no listeners. The index and the answers were
 made from it on the torch backend.
 """
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from magus import InputError, Magus, MediaError, cognition
-from magus.cognition import Plan, PlanStep
+from magus.cognition import Plan
+from magus.result import PlanStep
 from magus_runtime.clips import Sound
 from magus_runtime.embedding import Embedder
 from magus_runtime.media import save_media

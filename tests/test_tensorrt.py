@@ -110,7 +110,7 @@ def test_views_are_read_right_and_other_sizes_are_refused(spec, load_toy):
 
 def test_a_failed_call_gives_the_logged_cause(spec, load_toy):
     graph = load_toy(spec)
-    with pytest.raises(RuntimeError, match=r"run the toy engine: x of \(2, 4\) is outside"):
+    with pytest.raises(MagusError, match=r"run the toy engine: x of \(2, 4\) is outside"):
         graph(torch.ones(2, 4))
 
 

@@ -150,8 +150,8 @@ std::pair<Indices, Array<float>> pick_tokens(const Array<float>& logits, const I
                                              const Array<std::int64_t>& seeds,
                                              const Indices& mask_rows, const Indices& masks) {
   const py::ssize_t count = rows.size(), vocab_size = logits.shape(1);
-  for (const py::array& column : {py::array(given), py::array(temperatures), py::array(seeds),
-                                  py::array(mask_rows)}) {
+  for (const py::array& column :
+       {py::array(given), py::array(temperatures), py::array(seeds), py::array(mask_rows)}) {
     require_shape(column, {count}, "picks");
   }
   const auto row_of = indices(rows, 0, logits.shape(0), "rows");

@@ -14,6 +14,7 @@ import fcntl
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import sys
 import time
@@ -24,7 +25,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from magus_engines.errors import MagusError
+from magus_engines.errors import MagusError, lack_of_room
 
 _POLL_S = 0.05
 _SMALL_BYTES = 2**22  # such a file is hashed sooner than its digest is looked up
@@ -42,6 +43,20 @@ def digest_of(*parts: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A file that has its name has all its content, even after a power cut."""
+    draft = path.with_name(f"part-{secrets.token_hex(8)}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class Folder(NamedTuple):
@@ -68,7 +83,7 @@ class FolderCache:
         """
         entry = self.root / key
         with self._lock(f"{key}.use", fcntl.LOCK_SH):
-            if entry.with_suffix(".partial").exists():
+            if any(entry.with_suffix(begun).exists() for begun in (".partial", ".resumable")):
                 print("magus: finishing a build that another process began", file=sys.stderr)
             with self._lock(f"{key}.build", fcntl.LOCK_EX, check):
                 is_new = not entry.exists()
@@ -108,13 +123,20 @@ class FolderCache:
         partial = entry.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         work = entry.with_suffix(".resumable") if resumes else partial
-        work.mkdir(exist_ok=True)
         try:
+            work.mkdir(exist_ok=True)
             build(work)
             for path in work.iterdir():
                 with path.open("rb") as file:
                     os.fsync(file)  # or a power cut could leave the name without the data
             work.rename(entry)
+        except Exception as error:
+            if not (cause := lack_of_room(error)):
+                raise
+            raise MagusError(
+                f"cannot write to the cache {self.root}: {cause}; "
+                "free some space, or set MAGUS_CACHE to a folder on another disk"
+            ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
             with suppress(OSError):

@@ -33,7 +33,9 @@ class DecoderEngine(ABC):
         self._pool[:, self._padding_slot] = 0
 
     def embed(self, tokens: Indices) -> Tensor:
-        return self._embedding_table.index_select(0, self._to_device(tokens)).to(self.placement.dtype)
+        return self._embedding_table.index_select(0, self._to_device(tokens)).to(
+            self.placement.dtype
+        )
 
     @abstractmethod
     def run(self, step: Step) -> Tensor:

@@ -1,5 +1,10 @@
 """The errors that every layer raises. A message is one line: the cause, then the remedy."""
 
+import errno
+import os
+
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
 
 class MagusError(Exception):
     """magus could not do what was asked."""
@@ -18,3 +23,11 @@ def is_out_of_memory(error: Exception) -> bool:
     # By name, so as not to import torch. onnxruntime and torch's CPU allocator have no type for it.
     is_typed = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_typed or "allocate memory" in str(error)
+
+
+def lack_of_room(error: BaseException | None) -> str | None:
+    """The system's words for it, if a full disk is behind the error, as libraries wrap that."""
+    if error is None:
+        return None
+    said = next((words for words in _NO_ROOM if words in str(error)), None)
+    return said or lack_of_room(error.__cause__ or error.__context__)

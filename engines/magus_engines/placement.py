@@ -72,7 +72,9 @@ class Placement:
                 f"the {backend} backend cannot run {precision} on a GPU; "
                 f"set the precision to {' or '.join(precisions)}"
             )
-        return cls(backend, torch.device("cpu"), precisions[0] if precision == "auto" else precision)
+        return cls(
+            backend, torch.device("cpu"), precisions[0] if precision == "auto" else precision
+        )
 
 
 def tensorrt_module_name() -> str | None:

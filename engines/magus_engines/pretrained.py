@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from magus_engines.errors import InputError, MagusError, first_line
+from magus_engines.errors import InputError, MagusError, first_line, lack_of_room
 
 # Loading and exporting both patch torch for the whole process while they run.
 _lock = threading.RLock()
@@ -30,6 +30,8 @@ def explained(name: str, setting: str) -> Iterator[None]:
     except MagusError:
         raise
     except Exception as error:  # the libraries' errors share no other base
+        if cause := lack_of_room(error):
+            raise MagusError(f"cannot store {name}: {cause}; free some space") from error
         raise InputError(
             f"cannot load {name} ({first_line(error)[:200]}); "
             f"check {setting} in the profile, and for a hub model your access to the hub"

@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its plain PyTorch twin."""
+"""The Triton and native kernels, each beside its plain PyTorch twin."""

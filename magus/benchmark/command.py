@@ -56,7 +56,7 @@ def bench(
     device: Device = None,
     url: Annotated[str | None, Option(help="Measure this OpenAI-compatible server.")] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="By default its first.")] = None,
-    api_key: Annotated[str | None, Option(metavar="KEY", envvar="MAGUS_API_KEY")] = None,
+    api_key: Annotated[str | None, Option(metavar="KEY", help="Of that server.")] = None,
 ) -> None:
     """Measure latency, throughput and memory, here or on a server. Exits 1 if a request failed."""
     if url is not None and (backend or precision or device or ablate):
@@ -75,8 +75,8 @@ def bench(
     import torch
 
     from magus.benchmark import arms, hardware, report
-    from magus.blocking import run_blocking
     from magus.profile import load_profile
+    from magus.tasks import run_blocking
 
     settings, where = load_profile(profile, device=device), torch.device("cpu")
     if url is None:

@@ -1,4 +1,7 @@
-"""A server as the target. magus runs a workload itself, and any other is sent its model calls."""
+"""A server as the target. magus runs a workload itself, and any other is sent its model calls.
+
+It reads the streams itself: OpenAI's client would parse each chunk on the cores being measured.
+"""
 
 import base64
 import json

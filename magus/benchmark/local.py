@@ -18,10 +18,10 @@ from magus.benchmark import traffic
 from magus.benchmark.meter import Meter
 from magus.benchmark.traffic import Figures, Trial, covered_s
 from magus.benchmark.workloads import Plan
-from magus.blocking import run_blocking
 from magus.outputs import Outputs
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
+from magus.tasks import run_blocking
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.errors import InputError, MagusError
 from magus_runtime.budget import GIB

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from magus import terminal
 from magus.benchmark.traffic import Figures, describe
 from magus.benchmark.workloads import Load
 
@@ -113,6 +114,4 @@ def _cells(figures: Figures, **columns: tuple[str, str]) -> dict[str, str]:
 
 def _table(rows: list[dict[str, str]]) -> str:
     heads = list(dict.fromkeys(head for row in sorted(rows, key=len, reverse=True) for head in row))
-    lines = [heads, *([row.get(head, "-") for head in heads] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return terminal.table(heads, [[row.get(head, "-") for head in heads] for row in rows])

@@ -15,12 +15,11 @@ import numpy as np
 
 from magus.benchmark import samples
 from magus.benchmark.workloads import WORKLOADS, Load, Plan, Workload
+from magus.result import COUNTS
 from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError, first_line
 
 Figures = dict[str, Any]
-
-_USAGE = ("calls", "prompt_tokens", "cached_tokens", "generated_tokens")
 
 
 @dataclass
@@ -50,7 +49,7 @@ class Trial:
         self.first_output_at = self.first_output_at or time.perf_counter()
 
     def count(self, usage: dict[str, Any]) -> None:
-        self.usage.update({key: usage.get(key) or 0 for key in _USAGE})
+        self.usage.update({key: usage.get(key) or 0 for key in COUNTS})
 
 
 class Target(Protocol):
@@ -146,7 +145,7 @@ async def _send(target: Target, trials: list[Trial], load: Load) -> None:
 def _summary(trials: list[Trial]) -> Figures:
     done = [trial for trial in trials if trial.failure is None]
     elapsed_s = max(trial.ended_at for trial in trials) - trials[0].arrived_at
-    usage = {key: sum(trial.usage[key] for trial in done) for key in _USAGE}
+    usage = {key: sum(trial.usage[key] for trial in done) for key in COUNTS}
     stages = dict.fromkeys(stage for trial in done for stage in trial.stages_s)
     return {
         "finished": len(done),

@@ -14,7 +14,7 @@ from magus.cognition import phrases as phrasing
 from magus.cognition import roles
 from magus.cognition.plan import MEDIA, Plan, plain_plan, steps_of
 from magus.replies import first_line_of, labelled, labelling, pick, quoted, say
-from magus.search import together
+from magus.tasks import together
 from magus_runtime.model import Request
 from magus_runtime.player import Player
 from magus_runtime.prompt import Message, Part, Prompt

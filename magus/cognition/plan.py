@@ -4,20 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from magus.result import PlanStep
+
 MEDIA = ("image", "video", "audio")
 
 _POINTS_BACK = re.compile(
     r"\b(it|its|this|that|these|those|them|their|him|his|her|same|match\w*|answer)\b", re.IGNORECASE
 )
 _LEADING_LINK = re.compile(r"^((and|then|plus|but|also|along with|with|including)\b[\s,]*)+", re.I)
-
-
-@dataclass(frozen=True)
-class PlanStep:
-    task: str  # understand or generate
-    modality: str  # of the inputs to understand, or of the file to generate
-    instruction: str  # in the user's own words
-    uses: list[int]  # the earlier steps whose results it takes; every step sees the inputs
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from magus import terminal
 from magus.batch_output import OutputRow
 from magus.evaluation import sweep
 from magus.evaluation.benchmark import Benchmark
 from magus.evaluation.item import Item
 from magus.evaluation.scores import Draws, Resamples, Sheet
-from magus.evaluation.trial import COUNTS
+from magus.result import COUNTS
 
 FORMAT = 1
 _FEW_CLUSTERS = 30
@@ -157,8 +158,4 @@ def _interval(score: Mapping[str, Any], sign: str = "") -> str:
 
 
 def _aligned(table: list[list[str]]) -> str:
-    table = [[cell.replace("_", " ") for cell in table[0]], *table[1:]]
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
-    )
+    return terminal.table([cell.replace("_", " ") for cell in table[0]], table[1:])

@@ -1,6 +1,7 @@
 """`magus eval`: reads a benchmark, runs each arm, and stores what they scored and cost."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -20,6 +21,7 @@ from magus.outputs import Outputs
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
 from magus.validation import unknown
+from magus_engines.cache import write_whole
 from magus_engines.errors import InputError
 
 BENCHMARKS: dict[str, Benchmark] = {
@@ -49,7 +51,7 @@ def evaluate(
     limit: int | None = None,
     is_sweep: bool = False,
 ) -> dict[str, Any]:
-    """The report, which is also stored. docs/evaluation.md describes it."""
+    """The report, which is also stored. docs/formats.md describes it."""
     if (benchmark := BENCHMARKS.get(name := name.lower())) is None:
         raise InputError(unknown("benchmark", name, list(BENCHMARKS)))
     if (task := options.get("task") or benchmark.tasks[0]) not in benchmark.tasks:
@@ -63,7 +65,7 @@ def evaluate(
     arms = _sweep_arm(benchmark, profile) if is_sweep else _chosen(benchmark, arm_names)
     out = Outputs(out).folder
     _require_ours(report_path := out / ("sweep.json" if is_sweep else "report.json"), name)
-    items, num_listed = _read(benchmark, Source(data.expanduser(), out), limit)
+    items, num_listed = _read(benchmark, Source(Path(os.path.expanduser(data)), out), limit)
     marking = Marking(benchmark, items)
     if is_sweep and not marking.has_answers:
         raise InputError(f"{data} withholds its answers, which --sweep needs; use another split")
@@ -77,14 +79,14 @@ def evaluate(
             rows[arm_name] = Trial(service, name, items, out / arm_name, arm.effort).rows()
         replies = list(zip(items, marking.replies(rows[arm_name]), strict=True))
         for file_name, text in benchmark.scorer_files(replies).items():
-            _write(out / arm_name / file_name, text.encode(errors="replace"))
+            write_whole(out / arm_name / file_name, text.encode(errors="replace"))
 
     report: dict[str, Any] = {"format": FORMAT, "benchmark": name}
     report |= marking.report(rows, num_listed)
     if is_sweep:
         report["sweep"] = marking.sweep(rows["sweep"])
         sweep.draw(report["sweep"], f"{name}, {len(items)} questions", out / "sweep.png")
-    _write(report_path, as_json(report).encode())
+    write_whole(report_path, as_json(report).encode())
     return report
 
 
@@ -134,17 +136,10 @@ def _read(benchmark: Benchmark, source: Source, limit: int | None) -> tuple[list
     items = benchmark.first(listed, limit) if limit else listed
     for path in source.staged.keys() & {path for item in items for path in item.media}:
         if not path.exists():
-            _write(path, source.staged[path])
+            write_whole(path, source.staged[path])
     if all(item.media and not item.media[0].exists() for item in items):
         raise InputError(
             f"none of the media of these questions is there, such as {items[0].media[0]}; "
             "download and unpack them under --data"
         )
     return items, len(listed)
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (draft := path.with_name(f".{path.name}.partial")).write_bytes(content)
-    draft.replace(path)

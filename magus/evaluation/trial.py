@@ -14,6 +14,7 @@ from magus.evaluation.item import Item
 from magus.generation.search import Effort
 from magus.job import Job
 from magus.profile import Profile
+from magus.result import COUNTS
 from magus.search import seed_of
 from magus.service import Service
 from magus_engines.cache import digest_of
@@ -21,7 +22,6 @@ from magus_engines.progress import progress_bar
 from magus_runtime.media import media_kind, open_media
 
 Cost = dict[str, float]
-COUNTS = ("calls", "prompt_tokens", "cached_tokens", "generated_tokens")
 
 
 class SharedClock:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from magus.generation import roles
 from magus.replies import clipped, pick, quoted, say
-from magus.search import together
+from magus.tasks import together
 from magus_engines.errors import MagusError
 from magus_runtime.model import Request
 from magus_runtime.player import Player

@@ -15,8 +15,9 @@ from magus.journal import Journal
 from magus.profile import SearchSettings
 from magus.result import Node
 from magus.scene import Searched
-from magus.search import Grown, Scored, Sprout, StopSearch, search, seed_of, together
+from magus.search import Grown, Scored, Sprout, StopSearch, search, seed_of
 from magus.studio import Studio
+from magus.tasks import together
 from magus_engines.errors import first_line
 from magus_runtime.media import Picture
 from magus_runtime.model import Request

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import httpx2
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from magus.profile import Profile
+from magus.profile import MODEL_KEYS, Profile
 from magus.server.errors import refused
 from magus.server.uploads import Uploads
 from magus_engines.cache import cache_dir, file_digest
@@ -127,12 +127,8 @@ class Attachments(ExitStack):
 
 
 def _own_folders(profile: Profile) -> dict[str, str]:
-    models = {
-        "model.name": profile.model.name,
-        "hearing.speech": profile.hearing.speech,
-        "hearing.sound": profile.hearing.sound,
-        "long_video.retrieval": profile.long_video.retrieval,
-    } | {f"{name}.name": keys["name"] for name, keys in profile.generators.items()}
+    settings = profile.model_dump()
+    models = {f"{section}.{key}": settings[section][key] for section, key in MODEL_KEYS.values()}
     folders = {name: f"<{key}>" for key, name in models.items() if Path(name).is_absolute()}
     return folders | {str(cache_dir().absolute()): "$MAGUS_CACHE", HF_HUB_CACHE: "$HF_HUB_CACHE"}
 

@@ -7,7 +7,6 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import astuple
-from importlib.util import find_spec
 from typing import Any
 
 from magus.journal import Listener
@@ -15,22 +14,23 @@ from magus.profile import Profile
 from magus.server.errors import ApiError, as_api_error
 from magus.server.exchange import items_of
 from magus.server.orders import Gauges, Order
-from magus.server.process import watch
+from magus.server.watchdog import watch
 from magus.server.worker import Worker
 from magus_engines.cache import cache_dir
 from magus_engines.errors import InputError, MagusError
 
-if find_spec("ray") is None:
-    raise InputError("--replicas needs Ray Serve; run `pip install 'ray[serve]'`")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_worker_niceness", "0")  # or any other process starves the replicas
 if not os.environ.get("RAY_ADDRESS"):  # despite its name, this keeps any cluster on loopback
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
-import ray
-from ray import serve
-from ray.exceptions import RayActorError
-from ray.serve.exceptions import RayServeException
+try:
+    import ray
+    from ray import serve
+    from ray.exceptions import RayActorError
+    from ray.serve.exceptions import RayServeException
+except ImportError as error:  # also of a Ray without that extra
+    raise InputError("--replicas needs Ray Serve; run `pip install 'ray[serve]'`") from error
 
 _REMEMBERED_MEDIA = 256  # by each replica, as models of Serve's multiplexing
 _ATTEMPTS = 3

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from magus_engines.errors import InputError, MagusError, is_out_of_memory
+from magus_engines.errors import InputError, MagusError, is_out_of_memory, lack_of_room
 from magus_runtime.player import PromptTooLongError, RemoteError
 
 log = logging.getLogger("magus")
@@ -59,6 +59,8 @@ def as_api_error(error: Exception) -> ApiError:
             return error.__cause__
         return ApiError(error.status_code, error.detail)
     message = str(error)
+    if lack_of_room(error):
+        return ApiError(507, "the server's disk is full; delete some files")
     if isinstance(error, PromptTooLongError):
         return ApiError(400, message, "context_length_exceeded")
     if isinstance(error, InputError):

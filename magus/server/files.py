@@ -1,7 +1,6 @@
 """/v1/files."""
 
 import asyncio
-import errno
 import operator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -39,12 +38,7 @@ _FORM = {
     "", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}}
 )
 async def upload(request: Request, gateway: TheGateway) -> dict[str, Any]:
-    try:
-        about = await _receive(request, gateway)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise ApiError(507, "the server's disk is full; delete some files") from error
+    about = await _receive(request, gateway)
     gateway.index_uploads([about])
     return _shown(about)
 

@@ -11,12 +11,12 @@ from fastapi import Depends, Request
 
 from magus.journal import Listener
 from magus.profile import Profile
-from magus.search import cancel_all
 from magus.server.attachments import Attachments
 from magus.server.errors import ApiError, as_api_error, log
 from magus.server.metrics import Metrics
 from magus.server.orders import Backend, Completion, Indexing, Search
 from magus.server.uploads import About, Uploads
+from magus.tasks import cancel_all
 
 _SWEEP_S = 60
 

@@ -5,25 +5,21 @@ import logging
 import os
 import signal
 import socket
-import threading
-import time
-from collections.abc import Callable
 from contextlib import closing
 
 import uvicorn
 
 from magus.profile import Profile
-from magus.search import cancel_all
 from magus.server.app import make_app
 from magus.server.errors import log
 from magus.server.gateway import Gateway
 from magus.server.guard import is_loopback, with_request_id
 from magus.server.orders import Backend
+from magus.server.watchdog import watch
 from magus.server.worker import Worker
+from magus.tasks import cancel_all
 from magus_engines.errors import InputError
 
-_WATCH_S = 0.5
-_LAST_WORDS_S = 2  # for /health and the requests in flight to say what happened
 _IDLE_CONNECTION_S = 75  # longer than clients and balancers keep one, so that they close first
 
 
@@ -104,16 +100,3 @@ def serve(
             signal.signal(number, lambda *_: server.stop())
         watch(backend.trouble)
         asyncio.run(server.run())
-
-
-def watch(trouble: Callable[[], str | None]) -> None:
-    """Ends the process after a fault that it cannot outlive, for its supervisor to start anew."""
-
-    def run() -> None:
-        while not (cause := trouble()):
-            time.sleep(_WATCH_S)
-        log.critical("%s; ending the process", cause)
-        time.sleep(_LAST_WORDS_S)
-        os._exit(1)  # a stalled thread cannot be joined
-
-    threading.Thread(target=run, name="magus-watch", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Files that clients upload and that requests generate. docs/serving.md describes the format.
+"""Files that clients upload and that requests generate. docs/formats.md describes the format.
 
 Each is `<id>` and, once it is whole, `<id>.json`. Whoever writes or reads one holds a shared lock
 on it. So deleting is removing the JSON, and a sweep removes all that has neither JSON nor holder,
@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from magus.profile import ServeSettings
 from magus.server.errors import ApiError
-from magus_engines.cache import cache_dir
+from magus_engines.cache import cache_dir, write_whole
 
 FORMAT = 1
 _ID = re.compile(r"file-[0-9a-f]{32}")
@@ -160,11 +160,7 @@ class Uploads:
         return [path for path in self.root.iterdir() if _ID.fullmatch(path.name)]
 
     def _write(self, about: About) -> None:
-        with (unnamed := self.root / "about.tmp").open("w") as file:
-            json.dump(about, file)
-            file.flush()
-            os.fsync(file)
-        unnamed.rename(self.root / f"{about['id']}.json")
+        write_whole(self.root / f"{about['id']}.json", json.dumps(about).encode())
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

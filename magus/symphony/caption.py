@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from magus.footage import Footage
 from magus.replies import clipped, pick, quoted, words_of
-from magus.search import together
 from magus.symphony import roles
 from magus.symphony.inquiry import Finding, Inquiry, Moment
 from magus.symphony.passages import matches, passages, terms_of
 from magus.symphony.sighting import log_odds
 from magus.symphony.times import without_times
+from magus.tasks import at_once, together
 from magus_runtime.clips import Cue, clock
 from magus_runtime.media import Subtitles
 from magus_runtime.player import Role
@@ -72,10 +72,10 @@ class Caption:
             read = [await self._likeliest(inside)]
         parts = self._shown(sorted(read, key=lambda passage: passage.cue))
         moments = list(map(self._moment, read))
-        answer, notes = await asyncio.gather(
+        (text, confidence), notes = await at_once(
             inquiry.answer_about("caption", moments[0], parts), self._analyse(parts)
         )
-        return Finding(*answer, moments, parts, notes)
+        return Finding(text, confidence, moments, parts, notes)
 
     async def digest(self) -> tuple[list[Moment], list[Part], dict[str, str]]:
         """A transcript of any length on one page: notes on its pages, then notes on those."""
@@ -175,7 +175,7 @@ class Caption:
     async def _analyse(self, parts: Sequence[Part]) -> dict[str, str]:
         """Three branches on one reading. A name that the text does not have is dropped."""
         inquiry = self._inquiry
-        topic, names, tones = await asyncio.gather(
+        topic, names, tones = await at_once(
             inquiry.remark("caption", parts, roles.TOPIC, roles.TOPIC_START),
             inquiry.remark("caption", parts, roles.ENTITIES, roles.ENTITIES_START),
             pick(

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from magus.footage import Footage
@@ -21,6 +22,8 @@ from magus_runtime.index.indexer import Indexer
 from magus_runtime.model import LocalModel, Request
 from magus_runtime.perception import Perception
 
+_STOP_S = 3  # for a cancelled indexer to end its step, so that the models can be closed
+
 
 async def index_all(
     footage: Sequence[Footage], indexer: Indexer, journal: Journal, encoding: str | None
@@ -33,7 +36,8 @@ async def index_all(
             await loop.run_in_executor(thread, recording.index, indexer, journal, encoding, stop)
     finally:
         stop.set()
-        await asyncio.to_thread(thread.shutdown)  # so that the models can then be closed
+        with suppress(TimeoutError):  # a download or a build does not stop
+            await asyncio.wait_for(asyncio.to_thread(thread.shutdown), _STOP_S)
 
 
 @dataclass

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from magus.footage import Footage
 from magus.replies import first_line_of, labelled, labelling, pick, quoted, say, words_of
-from magus.search import together
 from magus.symphony import roles
 from magus.symphony.inquiry import Inquiry, Moment
 from magus.symphony.sighting import grade_of, sighting
 from magus.symphony.times import without_times
+from magus.tasks import at_once, together
 from magus_runtime.embedding import Embedder
 from magus_runtime.index.frame_index import Hit
 
@@ -54,7 +54,7 @@ class Grounding:
             return named
         needs_thought = True
         if self._query is None:
-            subject, needs_thought = await asyncio.gather(self._expand(), self._needs_thought())
+            subject, needs_thought = await at_once(self._expand(), self._needs_thought())
             vectors = await asyncio.to_thread(self._embedder.embed_texts, [inquiry.topic, subject])
             # The question keeps what the expansion may have dropped.
             self._query = Query(subject, F.normalize(vectors.mean(dim=0), dim=0))

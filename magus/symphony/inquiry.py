@@ -15,10 +15,11 @@ from magus.profile import LongVideoSettings, SearchSettings
 from magus.question import Question
 from magus.replies import first_line_of, quoted, say
 from magus.result import Evidence
-from magus.search import seed_of, together
+from magus.search import seed_of
 from magus.symphony import roles, times
 from magus.symphony.forms import Form, form_of
 from magus.symphony.stills import Stills
+from magus.tasks import together
 from magus_runtime.clips import clock
 from magus_runtime.model import Request
 from magus_runtime.perception import Perception

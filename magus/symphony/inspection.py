@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from magus.replies import quoted, words_of
-from magus.search import together
 from magus.symphony import ordering, roles
 from magus.symphony.inquiry import Finding, Inquiry, Moment
 from magus.symphony.passages import spoken_during
 from magus.symphony.sighting import supports
+from magus.tasks import together
 from magus_runtime.player import Role
 from magus_runtime.prompt import Part
 

@@ -15,6 +15,7 @@ from magus.symphony.grounding import Grounding
 from magus.symphony.inquiry import Finding, Inquiry, Moment
 from magus.symphony.leanings import Leanings, leanings
 from magus.symphony.reflection import Verdict, reflect
+from magus.tasks import at_once
 from magus_runtime.embedding import Embedder
 
 # Each action as the history has it.
@@ -158,7 +159,7 @@ class Planning:
             finding = await self._caption.listen()
             self._leads[:0] = [m for m in finding.moments[:1] if m.is_heard and m.footage.frames]
         else:
-            (seen, frames), (heard, words, notes) = await asyncio.gather(
+            (seen, frames), (heard, words, notes) = await at_once(
                 inspection.survey(inquiry), self._caption.digest()
             )
             parts = [*frames, *words]

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from magus.question import Question
 from magus.replies import pick
-from magus.search import together
 from magus.symphony import roles
 from magus.symphony.inquiry import Inquiry, Moment
+from magus.tasks import together
 from magus_runtime.player import Role
 from magus_runtime.prompt import Part
 

@@ -32,10 +32,6 @@ class StepLoop:
         self._worker = threading.Thread(target=self._work, name="magus-steps", daemon=True)
         self._worker.start()
 
-    @property
-    def num_steps(self) -> int:
-        return self.steps_by_size.total()
-
     def trouble(self, stall_s: float) -> str | None:
         """What only a new process can mend, if anything."""
         if self._fault:

@@ -51,9 +51,13 @@ class RemoteModel:
             raise InputError(
                 f"remote.{endpoint.name} needs a key; set the variable {endpoint.api_key_env}"
             )
+        if not re.fullmatch(r"[ -~]+", key := key.strip()):
+            raise InputError(
+                f"{endpoint.api_key_env} is blank or not plain ASCII; copy the key again"
+            )
         self._client = openai.AsyncOpenAI(
             base_url=endpoint.base_url,
-            api_key=key.strip(),
+            api_key=key,
             timeout=endpoint.timeout_s,
             max_retries=endpoint.retries,
             default_headers=dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), _OMIT),

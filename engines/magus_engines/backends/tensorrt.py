@@ -82,7 +82,7 @@ class TensorRtGraph:
 
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
-            raise RuntimeError(
+            raise MagusError(
                 f"TensorRT cannot {action} the {self._spec.name} engine: {self._log.cause()}"
             )
 

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from types import ModuleType
 from typing import Any
 
 import onnx
 
+from magus_engines.cache import write_whole
 from magus_engines.errors import MagusError, first_line
 from magus_engines.graphs.spec import GraphSpec
 
@@ -105,9 +105,7 @@ def _timing_cache(config: Any, path: Path) -> Iterator[None]:
             timings = config.create_timing_cache(b"")
         config.set_timing_cache(timings, False)
         yield
-        with NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(timings.serialize())
-    Path(file.name).replace(path)
+        write_whole(path, bytes(timings.serialize()))
 
 
 def _with_decomposable_attention(graph_path: Path) -> Path:

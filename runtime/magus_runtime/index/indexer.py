@@ -4,7 +4,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby, islice
 from pathlib import Path
@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from magus_engines.cache import EngineCache, digest_of, file_digest
+from magus_engines.cache import EngineCache, digest_of, file_digest, write_whole
 from magus_engines.errors import MagusError
 from magus_engines.progress import progress_bar
 from magus_runtime.clips import Cue, Streamable
@@ -22,7 +22,7 @@ from magus_runtime.embedding import Embedder
 from magus_runtime.hearing import speech as hearing
 from magus_runtime.index import sampling
 from magus_runtime.index.frame_index import FrameIndex
-from magus_runtime.index.store import IndexStore, write_whole
+from magus_runtime.index.store import IndexStore
 from magus_runtime.media import MediaPath, open_media
 from magus_runtime.media.files import CHANGED, FELL_BACK, open_file, unreadable
 from magus_runtime.precedence import Precedence
@@ -64,34 +64,32 @@ class Indexer:
             if opened.kind != "video":
                 raise unreadable(path, f"it is {opened.kind}, not video; name a video")
             self._embed(opened, Path(path).name, folder, check)
-            # A copy or a renamed file shares the index, so its warnings name no file.
-            name = repr(os.fspath(path))
             of_this_run.extend(text for text in opened.warnings if FELL_BACK in text)
             lasting = (text for text in opened.warnings if text not in of_this_run)
-            warnings = [text.replace(name, "{file}") for text in lasting]
+            warnings = _unnamed(lasting, path)
             about = {"duration_s": opened.duration_s, "gap_s": self._gap_s, "warnings": warnings}
             return _about("frames", path, self.embedder.name) | about
 
         with self._store.entry(key, build, check) as (folder, about):
             tensors = safetensors.torch.load((folder / _FRAMES_FILE).read_bytes())
-            stored = [text.replace("{file}", repr(os.fspath(path))) for text in about["warnings"]]
             return FrameIndex(
                 about["duration_s"],
                 about["gap_s"],
                 tensors["times_s"].numpy(),
                 tensors["cuts_s"].numpy(),
                 tensors["vectors"],
-                stored + of_this_run,
+                _named(about["warnings"], path) + of_this_run,
             )
 
     def speech(
         self, path: MediaPath, recording: "Recording", stop: threading.Event | None = None
     ) -> list[Cue]:
+        """What went wrong in decoding it is among the recording's warnings afterwards."""
         content, check = self._identify(path, stop)
         whisper = self.whisper
 
         def build(folder: Path) -> dict[str, Any]:
-            rows = []
+            rows, num_earlier = [], len(recording.warnings)
             blocks = recording.sound_blocks(hearing.RATE_HZ)
             title, total_s = f"Transcribing {Path(path).name}", math.ceil(recording.duration_s)
             with closing(blocks), progress_bar(title, total_s) as update:
@@ -103,10 +101,13 @@ class Indexer:
                     rows += json.loads(part.read_text("utf-8"))
                     update(completed=int(window.start_s))
                 update(completed=total_s)
-            return _about("speech", path, whisper.name) | {"cues": rows}
+            warnings = _unnamed(recording.warnings[num_earlier:], path)
+            return _about("speech", path, whisper.name) | {"cues": rows, "warnings": warnings}
 
         key = digest_of("speech", content, whisper.digest(self._cache), hearing.VERSION)
         with self._store.entry(key, build, check) as (_, about):
+            stored = _named(about["warnings"], path)
+            recording.warnings.extend([text for text in stored if text not in recording.warnings])
             return [Cue(*row) for row in about["cues"]]
 
     def _identify(
@@ -169,6 +170,15 @@ class Indexer:
 
 def _about(kind: str, path: MediaPath, model: str) -> dict[str, Any]:
     return {"kind": kind, "source": str(Path(path).absolute()), "model": model}
+
+
+def _unnamed(warnings: Iterable[str], path: MediaPath) -> list[str]:
+    """A copy or a renamed file shares the index, so its warnings name no file."""
+    return [text.replace(repr(os.fspath(path)), "{file}") for text in warnings]
+
+
+def _named(warnings: Iterable[str], path: MediaPath) -> list[str]:
+    return [text.replace("{file}", repr(os.fspath(path))) for text in warnings]
 
 
 def _joined(pieces: list[dict[str, Tensor]]) -> bytes:

@@ -1,7 +1,6 @@
-"""Indexes on disk. docs/long-video.md describes the format."""
+"""Indexes on disk. docs/formats.md describes the format."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from magus_engines.cache import FolderCache, cache_dir
+from magus_engines.cache import FolderCache, cache_dir, write_whole
 from magus_engines.errors import MagusError, first_line
 
 FORMAT = 1
@@ -49,7 +48,7 @@ class IndexStore(FolderCache):
         except (OSError, json.JSONDecodeError, KeyError, SafetensorError) as error:
             raise BrokenIndexError(
                 f"cannot use the index {self.root / key} ({first_line(error)}); "
-                "free some disk space, or run `magus cache clear indexes`"
+                "run `magus cache clear indexes`"
             ) from error
 
 
@@ -59,13 +58,3 @@ def describe(folder: Path) -> dict[str, Any]:
         about = json.loads((folder / _ABOUT_FILE).read_text("utf-8"))
         return {key: about.get(key) for key in ("kind", "source", "model")}
     return {"kind": "unfinished", "source": None, "model": None}
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A file that has its name has all its content, even after a power cut."""
-    unnamed = path.with_name("part.tmp")
-    with unnamed.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file)
-    unnamed.rename(path)

@@ -27,6 +27,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "HEIF", "AVIF")
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 
 
+class _RangeError(ValueError):
+    """The image is sound, but there is no one way to show it."""
+
+
 @dataclass(frozen=True)
 class Picture:
     """A still image as a viewer shows it: upright, in RGB, with white behind any transparency."""
@@ -65,6 +69,8 @@ def open_image(path: MediaPath) -> Iterator[Image.Image | None]:
             raise
         except Image.DecompressionBombError as error:
             raise unreadable(path, TOO_LARGE) from error
+        except _RangeError as error:
+            raise unreadable(path, str(error)) from error
         except Exception as error:  # each decoder reports damage in its own way
             cause = f"the image is damaged ({first_line(error)}); save or copy it again"
             raise unreadable(path, cause) from error
@@ -77,7 +83,7 @@ def is_animation(image: Image.Image) -> bool:
 def as_displayed(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode in ("I", "F"):
-        raise ValueError("32-bit samples have no set range of brightness")
+        raise _RangeError("32-bit samples have no set range of brightness; save it in 8 or 16")
     if image.mode.startswith("I;16"):  # convert() would clip these to white instead of scaling
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -1,0 +1,123 @@
+"""The manual's commands, Python and profiles are run on tiny models, and its links are followed."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+from PIL import Image
+
+from magus import profile as profiles
+from magus_runtime.clips import Sound
+from magus_runtime.media import save_media
+from tests import videos
+from tests.serving import served
+from tests.test_benchmark import bench, quick_ceilings  # noqa: F401
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# They take minutes, a GPU or another program. Most have a test or a step in CI of their own.
+_NOT_RUN = re.compile(r"pip|make|docker|vllm|bench/gpu_check|python -m bench|.*--replicas")
+_BRIEFLY = {"bench": ["--requests", "1", "--tokens", "2"]}
+
+
+def tokens_of(path):
+    return MarkdownIt().enable("table").parse(path.read_text())
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch, studio_keys, tiny_vlm, tiny_siglip, photos):
+    """The files that the examples name, and tiny models under the shipped profiles' names."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("photo", "door", "bird", "before", "after"):
+        Image.open(photos[0]).save(f"{name}.jpg")
+    for folder in ("examples", "bench/labels"):
+        shutil.copytree(ROOT / folder, folder)
+    for folder in ("videos", "MME/existence"):
+        Path(folder).mkdir(parents=True)
+    for name in ("hour.mp4", "talk.mp4", "videos/a.mp4"):
+        videos.write(tmp_path / name, videos.scenes(("red", 2), ("blue", 2)))
+    save_media(Sound(np.zeros(16_000, np.float32), 16_000), tmp_path, "talk")
+    Path("talk.srt").write_text(videos.srt((1, 3, "Taxes will fall.")))
+    row = {"id": 1, "question": "Is it open?", "media": "door.jpg", "answer": "no"}
+    Path("questions.jsonl").write_text(json.dumps(row))
+    shutil.copy("door.jpg", "MME/existence/1.jpg")
+    Path("MME/existence/1.txt").write_text("Is it a door?\tYes\nIs it a dog?\tNo\n")
+
+    keys = {key: value for key, value in studio_keys.items() if "__" in key}
+    keys |= {"model__name": tiny_vlm, "model__backend": "torch", "model__precision": "fp32"}
+    keys |= {"model__video_frames": 2, "search__task": "answer", "search__depth": 1}
+    keys |= {"search__advice_tokens": 3, "search__answer_tokens": 3, "long_video__over_s": 3}
+    keys |= {"long_video__retrieval": tiny_siglip, "long_video__precision": "fp32"}
+    shipped = profiles._shipped
+
+    def tiny(_):
+        data = shipped("small")
+        for name, value in json.loads(json.dumps(keys, default=str)).items():
+            section, key = name.split("__")
+            data[section][key] = value
+        return data
+
+    monkeypatch.setattr(profiles, "_shipped", tiny)
+
+
+@pytest.mark.usefixtures("desk", "bench")
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"architecture.md", "formats.md"}))
+def test_the_examples_run(page, run_magus, monkeypatch):
+    blocks = [(token.info, token.content) for token in tokens_of(PAGES[page]) if token.info]
+    started, num_run = [], 0
+    monkeypatch.setattr("magus.server.process.serve", lambda *given: started.append(given))
+
+    def run_line(line):
+        words = shlex.split(line, comments=True)
+        with monkeypatch.context() as patch:
+            while "=" in words[0]:
+                patch.setenv(*words.pop(0).split("="))
+            if words[0] == "curl":
+                done = subprocess.run([*words, "--fail", "--noproxy", "*"], capture_output=True)
+                assert b"event: result" in done.stdout
+                return
+            assert words[0] == "magus", line
+            words = words[1 : words.index(">") if ">" in words else None]
+            status, _, error = run_magus(*words, *_BRIEFLY.get(words[0], []))
+        assert status == 0, f"{line}\n{error}"
+        assert words[0] != "serve" or started.pop()
+
+    with ExitStack() as stack:
+        if page in ("serving.md", "performance.md"):  # the server that their clients talk to
+            address = stack.enter_context(served("small")).url.removeprefix("http://")
+            here = re.compile(r"(127\.0\.0\.1|localhost):8000")
+            blocks = [(language, here.sub(address, code)) for language, code in blocks]
+        for language, code in blocks:
+            if language == "sh":
+                for line in code.replace("\\\n", "").splitlines():
+                    if not _NOT_RUN.match(line):
+                        run_line(line)
+                        num_run += 1
+            elif language == "python":
+                exec(code, {})
+                num_run += 1
+            elif language == "toml":
+                Path("example.toml").write_text(code)
+                profiles.load_profile("example.toml")
+    assert num_run
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    def anchors(path):
+        headings = re.findall(r"(?m)^#+ (.+)", path.read_text())
+        return {re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings}
+
+    parts = [part for token in tokens_of(PAGES[page]) for part in token.children or []]
+    for link in filter(None, (part.attrs.get("href") or part.attrs.get("src") for part in parts)):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert link.startswith("https://") or target.exists(), link
+        assert not anchor or anchor in anchors(target), link
