@@ -236,7 +236,8 @@ def test_a_search_goes_on_without_an_augmenter_that_cannot_be_loaded(ask, photos
 
 
 def example(language):
-    (code,) = re.findall(f"```{language}\n(.*?)```", (DOCS / "extending.md").read_text(), re.DOTALL)
+    section = (DOCS / "profiles.md").read_text().partition("## Extending")[2]
+    (code,) = re.findall(f"```{language}\n(.*?)```", section, re.DOTALL)
     return code
 
 

@@ -13,6 +13,7 @@ from magus import MagusError
 from magus_engines.graphs.encoder import ACTIVATIONS
 from magus_kernels import native
 from magus_kernels.native import Norm
+from tests import tiny
 from tests.test_linear import FORCED, relative_error
 
 AVAILABLE = native.instruction_sets()
@@ -53,6 +54,16 @@ def test_a_product_equals_its_twin_and_is_close_to_fp32(kernels, rows, width, no
         )
     assert relative_error(got[:, : want.shape[1]], want) < 0.03
     assert torch.equal(got[-1:], product(kernels, packed, x[-1:], norm, then, num_threads=1))
+
+
+@pytest.mark.parametrize("outputs", [1536, 1600, 1666])
+@pytest.mark.parametrize("then", [native.IDENTITY, native.SWIGLU])
+def test_a_lone_row_read_in_streams_equals_one_of_many(kernels, outputs, then):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(outputs, 100), torch.randn(outputs), torch.randn(2, 100)
+    packed = native.pack(weight, bias, torch.ones(100), then.is_gated)
+    alone = product(kernels, packed, x[:1], then=then, num_threads=2)
+    assert torch.equal(alone, product(kernels, packed, x, then=then)[:1])
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -97,6 +108,16 @@ def test_biases_and_a_tied_head(load, tiny_qwen2):
     ours, exact = load(**NATIVE, name=tiny_qwen2), load(name=tiny_qwen2)
     got, want = (forced_logits(m, user_prompt(m, "Hello"), FORCED) for m in (ours, exact))
     assert 1e-8 < mean_kl(want, got) < 0.01
+
+
+@pytest.mark.parametrize("sharing", [1, 2, 3, 4])
+def test_a_lone_branch_with_channels_for_lanes(kernels, load, tmp_path, sharing):
+    """Heads of 32 channels fill two vectors in every instruction set."""
+    heads = {"num_attention_heads": 2 * sharing, "hidden_size": 64 * sharing}
+    folder = tiny.save_qwen2(tmp_path, **heads)
+    ours, exact = load(**NATIVE, name=folder), load(name=folder)
+    got, want = (forced_logits(m, user_prompt(m, "Hello " * 30), FORCED) for m in (ours, exact))
+    assert 1e-8 < mean_kl(want, got) < 0.02
 
 
 def test_a_crowd_changes_no_ones_result(kernels, load, photos):

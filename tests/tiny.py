@@ -62,9 +62,9 @@ def save_smolvlm(folder):
     return folder
 
 
-def save_qwen2(folder):
+def save_qwen2(folder, **shape):
     """Text only, with biases, tied embeddings and shards."""
-    config = transformers.Qwen2Config(**_DECODER, tie_word_embeddings=True)
+    config = transformers.Qwen2Config(**_DECODER | shape, tie_word_embeddings=True)
     _randomised(transformers.Qwen2ForCausalLM(config)).save_pretrained(folder, max_shard_size="1MB")
     tokenizer = _stock_processor().tokenizer
     tokenizer.chat_template = _CHAT_ML

@@ -2,6 +2,7 @@
 //
 // The lanes of a vector are queries, and keys and values are broadcast. So those are read where
 // they lie in the pool, once for a whole tile of queries, and the softmax never crosses lanes.
+// A lone branch has too few queries to fill the lanes, which then hold the channels of a head.
 #pragma once
 
 #include <span>
@@ -56,24 +57,97 @@ class QueryTile {
     }
   }
 
-  template <int Vectors = kMaxVectors>
   void attend(const AttentionLayer& layer, int kv_head) const {
+    if (queries_.size() <= kFewQueries && heads_.size % (2 * kLanes) == 0) {
+      return attend_few<kFewQueries>(layer, kv_head);
+    }
+    attend_many<kMaxVectors>(layer, kv_head);
+  }
+
+ private:
+  static constexpr int kFewQueries = 4;
+  static constexpr int kBlockKeys = 48;  // their scores stay in the L1 cache
+  static constexpr int kKeysAhead = 16;
+  static constexpr float kHidden = -1e30f;
+
+  struct Query {
+    int row, head;
+  };
+  struct Key {
+    int index;  // a slot of the pool, or a row of the step
+    bool is_cached;
+    std::uint64_t hidden_from;  // a bit for each query
+  };
+
+  template <int Queries>
+  void attend_few(const AttentionLayer& layer, int kv_head) const {
+    if constexpr (Queries > 1) {
+      if (queries_.size() < Queries) return attend_few<Queries - 1>(layer, kv_head);
+    }
+    const int size = heads_.size, num_keys = keys_.size(), num_vectors = ceil_div(num_keys, kLanes);
+    thread_local std::vector<float> scratch;
+    thread_local std::vector<const float*> values;
+    scratch.assign(Queries * num_vectors * kLanes, kHidden), values.resize(num_keys);
+    float *queries[Queries], *scores[Queries], shares[Queries];
+    for (int i = 0; i < Queries; ++i) {
+      queries[i] = head_of(layer.qkv, i, kv_head), scores[i] = &scratch[i * num_vectors * kLanes];
+    }
+
+    const float scale = score_scale();
+    for (int k = 0; k < num_keys; ++k) {
+      prefetch(layer, k + kKeysAhead, kv_head);
+      const auto [key, value] = locate(layer, k, kv_head);
+      values[k] = value;
+      Floats dots[Queries] = {};
+      for (int d = 0; d < size; d += kLanes) {
+        MAGUS_UNROLL for (int i = 0; i < Queries; ++i) {
+          dots[i] += load<Floats>(queries[i] + d) * load<Floats>(key + d);
+        }
+      }
+      MAGUS_UNROLL for (int i = 0; i < Queries; ++i) {
+        if (!(keys_[k].hidden_from >> i & 1)) scores[i][k] = sum_of_lanes(dots[i]) * scale;
+      }
+    }
+
+    for (int i = 0; i < Queries; ++i) {
+      Floats peaks = splat(kHidden), totals{};
+      for (int k = 0; k < num_keys; k += kLanes) peaks = max(peaks, load<Floats>(scores[i] + k));
+      const float peak = max_of_lanes(peaks);
+      for (int k = 0; k < num_keys; k += kLanes) {
+        const Floats weights = exp2(load<Floats>(scores[i] + k) - peak);
+        store(scores[i] + k, weights), totals += weights;
+      }
+      shares[i] = 1 / sum_of_lanes(totals);
+    }
+
+    for (int d = 0; d < size; d += 2 * kLanes) {
+      Floats sums[2 * Queries] = {};
+      for (int k = 0; k < num_keys; ++k) {
+        MAGUS_UNROLL for (int i = 0; i < 2 * Queries; ++i) {
+          sums[i] += scores[i / 2][k] * load<Floats>(values[k] + d + i % 2 * kLanes);
+        }
+      }
+      MAGUS_UNROLL for (int i = 0; i < 2 * Queries; ++i) {
+        store(head_of(layer.out, i / 2, kv_head) + d + i % 2 * kLanes, sums[i] * shares[i / 2]);
+      }
+    }
+  }
+
+  template <int Vectors>
+  void attend_many(const AttentionLayer& layer, int kv_head) const {
     if constexpr (Vectors > 1) {
-      if (std::ssize(queries_) <= (Vectors - 1) * kLanes)
-        return attend<Vectors - 1>(layer, kv_head);
+      if (queries_.size() <= (Vectors - 1) * kLanes)
+        return attend_many<Vectors - 1>(layer, kv_head);
     }
     using Lanes = Floats[Vectors];
     const int size = heads_.size, num_queries = queries_.size(), num_keys = keys_.size();
-    const auto head_of = [&](int i) {
-      return (kv_head * heads_.sharing() + queries_[i].head) * size;
-    };
 
     thread_local std::vector<Floats> scratch;
     scratch.assign(2 * size * Vectors, Floats{});
     Lanes *queries = reinterpret_cast<Lanes*>(scratch.data()), *attended = queries + size;
-    const float scale = std::numbers::log2e_v<float> / std::sqrt(float(size));
+    const float scale = score_scale();
     for (int i = 0; i < num_queries; ++i) {
-      const float* query = layer.qkv[queries_[i].row] + head_of(i);
+      const float* query = head_of(layer.qkv, i, kv_head);
       for (int d = 0; d < size; ++d) queries[d][i / kLanes][i % kLanes] = query[d] * scale;
     }
 
@@ -116,25 +190,18 @@ class QueryTile {
     }
 
     for (int i = 0; i < num_queries; ++i) {
-      float* out = layer.out[queries_[i].row] + head_of(i);
+      float* out = head_of(layer.out, i, kv_head);
       const float share = 1 / totals[i / kLanes][i % kLanes];
       for (int d = 0; d < size; ++d) out[d] = attended[d][i / kLanes][i % kLanes] * share;
     }
   }
 
- private:
-  static constexpr int kBlockKeys = 48;  // their scores stay in the L1 cache
-  static constexpr int kKeysAhead = 16;
-  static constexpr float kHidden = -1e30f;
+  float score_scale() const { return std::numbers::log2e_v<float> / std::sqrt(float(heads_.size)); }
 
-  struct Query {
-    int row, head;
-  };
-  struct Key {
-    int index;  // a slot of the pool, or a row of the step
-    bool is_cached;
-    std::uint64_t hidden_from;  // a bit for each query
-  };
+  float* head_of(Matrix matrix, int query, int kv_head) const {
+    const auto [row, head] = queries_[query];
+    return matrix[row] + (kv_head * heads_.sharing() + head) * heads_.size;
+  }
 
   // A key and its value. Past the end, the last ones stand in.
   std::pair<const float*, const float*> locate(const AttentionLayer& layer, int i,

@@ -79,6 +79,15 @@ struct Linear {
   void run(Team& team, int rows, Matrix in, Rounded& rounded, Matrix out, bool adds = false) const {
     team.for_each(rows, [&](int row) { round_row(in[row], rounded, row); });
 
+    // A core reads memory fastest in several streams, so a lone row takes panels from far apart.
+    if (const int apart = ceil_div(num_panels, kStreams); rows == 1 && apart >= 4 * team.size()) {
+      return team.for_each(apart, [&](int panel) {
+        const std::uint8_t* ahead = panel_at(panel) + kStreamPrefetchBytes;
+        const int count = ceil_div(num_panels - panel, apart);
+        multiply<kStreams, true>({rounded, 0, count, panel, ahead, kLineBytes, out, adds, apart});
+      });
+    }
+
     // A block of rows stays in the L2 cache while all the weights stream past it.
     const int num_tiles = ceil_div(rows, kTileRows);
     const int num_blocks = ceil_div(rows, kBlockRows);
@@ -101,6 +110,7 @@ struct Linear {
   static constexpr int kBlockRows = 144;
   static constexpr int kOnePassRows = std::min(kTileRows, (kRegisters - 4) / kPanelVectors);
   static constexpr int kPrefetchBytes = 4096;
+  static constexpr int kStreams = 3, kStreamPrefetchBytes = 1024;
 
   struct Tile {
     Rounded& in;
@@ -109,6 +119,7 @@ struct Linear {
     int prefetch_step;
     Matrix out;
     bool adds;
+    int panels_apart = 0;  // if set, its rows are one row of the input, each with its own panel
   };
 
   const std::uint8_t* panel_at(int panel) const {
@@ -221,18 +232,27 @@ struct Linear {
     }
   }
 
-  template <int Rows>
+  template <int Rows, bool kIsStreams = false>
   [[gnu::noinline]] void multiply(const Tile& tile) const {
     if constexpr (Rows > 1) {
-      if (tile.rows_left < Rows) return multiply<Rows - 1>(tile);
+      if (tile.rows_left < Rows) return multiply<Rows - 1, kIsStreams>(tile);
     }
     // More rows leave registers for only a part of the panel at a time.
     constexpr int kVectors = Rows <= kOnePassRows ? kPanelVectors : 2;
     constexpr int kLines = kVectors * sizeof(Bytes) / kLineBytes;
     const std::uint8_t* ahead = tile.ahead;
     const std::ptrdiff_t prefetch_step = tile.prefetch_step;
+    const std::ptrdiff_t bytes_apart = kIsStreams ? panel_at(tile.panels_apart) - codes : 0;
+    const auto input_row = [](int i) { return kIsStreams ? 0 : i / kVectors; };
     const Rounded::Run *first = tile.in.runs_of(tile.first_row),
                        *end = first + width / kRunChannels;
+
+    for (int r = 0; r < (kIsStreams ? Rows : 1); ++r) {  // for `finish`
+      const int column = (tile.panel + r * tile.panels_apart) * kPanelColumns;
+      for (int i = column; i < column + kPanelColumns; i += kLineBytes / sizeof(float)) {
+        __builtin_prefetch(scales + i), __builtin_prefetch(bias + i);
+      }
+    }
 
     Ints totals[Rows][kPanelVectors] = {};
     for (int part = 0; part < kPanelVectors; part += kVectors) {
@@ -240,16 +260,19 @@ struct Linear {
       for (const Rounded::Run* run = first; run < end;) {
         Ints sums[Rows * kVectors];
         MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
-          sums[i] = Ints(splat_word(run->starts + i / kVectors));
+          sums[i] = Ints(splat_word(run->starts + input_row(i)));
         }
         do {
           _Pragma("GCC unroll 2") for (int channel = 0; channel < kRunChannels; channel += 4) {
             MAGUS_UNROLL for (int i = 0; i < kLines; ++i, ahead += prefetch_step) {
-              __builtin_prefetch(ahead, 0, 2);
+              MAGUS_UNROLL for (int stream = 0; stream < (kIsStreams ? Rows : 1); ++stream) {
+                __builtin_prefetch(ahead + stream * bytes_apart, 0, 2);
+              }
             }
             MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
-              const Bytes column = load<Bytes>(weights + i % kVectors * sizeof(Bytes));
-              sums[i] = add_dot4(sums[i], column, splat_word(run->codes[i / kVectors] + channel));
+              const Bytes column =
+                  load<Bytes>(weights + i / kVectors * bytes_apart + i % kVectors * sizeof(Bytes));
+              sums[i] = add_dot4(sums[i], column, splat_word(run->codes[input_row(i)] + channel));
             }
             weights += 4 * kPanelColumns;
           }
@@ -264,17 +287,18 @@ struct Linear {
   }
 
   [[gnu::noinline]] void finish(const Tile& tile, int rows, Ints (*products)[kPanelVectors]) const {
-    const int column = tile.panel * kPanelColumns;
     const Activation activate = activation;
     for (int r = 0; r < rows; ++r) {
-      const float row_scale = tile.in.scales[tile.first_row + r];
+      const int row = tile.first_row + (tile.panels_apart ? 0 : r);
+      const int column = (tile.panel + r * tile.panels_apart) * kPanelColumns;
+      const float row_scale = tile.in.scales[row];
       Floats y[kPanelVectors];
       MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const int at = column + v * kLanes;
         y[v] = as_floats(products[r][v]) * row_scale * load<Floats>(scales + at) +
                load<Floats>(bias + at);
       }
-      float* out = tile.out[tile.first_row + r];
+      float* out = tile.out[row];
       if (activate.is_gated) {
         for (int v = 0; v < kPanelVectors / 2; ++v) {
           store(out + column / 2 + v * kLanes, activate(y[v]) * y[v + kPanelVectors / 2]);

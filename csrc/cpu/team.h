@@ -26,6 +26,8 @@ class Team {
     }
   }
 
+  int size() const { return num_threads_; }
+
   // Returns once some thread has called `item(i)` for each i below `count`.
   template <class Item>
   void for_each(int count, Item item) {
