@@ -15,9 +15,10 @@ import pytest
 from PIL import Image
 
 from magus import InputError, Magus, cognition, replies
-from magus.cognition import Plan, PlanStep
+from magus.cognition import Plan
 from magus.generation import search
 from magus.generation.roles import DIMENSIONS, PROMPT_EXPERTS
+from magus.result import PlanStep
 from magus.roles import ACTIONS
 from magus.studio import Studio
 from magus_engines.diffusion.repository import Repository
