@@ -223,6 +223,10 @@ class Profile(_Section):
     def generators(self) -> dict[str, dict[str, Any]]:
         return self.model_dump(include={"image", "video", "audio"})
 
+    def long_over_s(self, task: str) -> float:
+        """A recording that lasts longer is indexed and searched."""
+        return -1 if task == "long-video" else self.long_video.over_s
+
     def search_with(self, options: SearchOptions) -> SearchSettings:
         for name in options.keys() - SearchOptions.__annotations__.keys():
             raise InputError(unknown("option", name, list(SearchOptions.__annotations__)))

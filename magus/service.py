@@ -132,7 +132,7 @@ class Service:
         if settings.task == "long-video" and not set(kinds) - {"image"}:
             raise InputError("the task long-video needs a video, a sound or subtitles; give one")
         journal = Journal()
-        over_s = -1 if settings.task == "long-video" else self.profile.long_video.over_s
+        over_s = self.profile.long_over_s(settings.task)
         with journal.timing("reading"):
             footage = self._open(paths, kinds, settings.encoding, over_s)
         order = Order(text, list(choices) if choices else None, kinds, outputs or Outputs())
@@ -167,8 +167,9 @@ class Service:
         self, paths: list[MediaPath], kinds: list[str], encoding: str | None, over_s: float
     ) -> list[Footage]:
         footage = []
-        named = (path for path, kind in zip(paths, kinds, strict=True) if kind != "image")
-        for path in dict.fromkeys(named):  # each turn of a conversation may name it again
+        # Each turn of a conversation may name it again, and not in the same spelling.
+        named = {Path(p): p for p, kind in zip(paths, kinds, strict=True) if kind != "image"}
+        for path in named.values():
             recording = Footage(
                 path, open_media(path, encoding=encoding, device=str(self.placement.device))
             )

@@ -143,13 +143,13 @@ def test_planning_on_some_tuning_instructions(default):
 @pytest.mark.parametrize(
     ("text", "inputs", "media"),
     [
-        ("What instrument is playing in this clip?", ["audio"], set()),
-        ("Can you draw a dog?", [], {"image"}),
+        ("What instrument is playing in this clip?", ["audio"], []),
+        ("Can you draw a dog?", [], ["image"]),
     ],
 )
 def test_a_question_mark_does_not_decide_the_plan(default, text, inputs, media):
-    row = {"instruction": text, "inputs": inputs}
-    assert asyncio.run(planning.planned_media(default, row)) == media
+    row = {"instruction": text, "inputs": inputs, "generate": media}
+    assert planning.accuracy(default, [row])["strict"] == 1
 
 
 @pytest.mark.slow

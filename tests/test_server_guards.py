@@ -109,7 +109,9 @@ def test_no_generated_request_gets_a_500(profile, studio_keys, index_keys):
         case = data.draw(operation.as_strategy(generation_mode=mode))
         if isinstance(case.body, dict) and operation.path in GOOD and data.draw(st.booleans()):
             # A few odd fields in a good request get past the first check.
-            few = data.draw(st.permutations(list(case.body.items())))[:2]
+            few = data.draw(st.permutations(list(case.body.items())))[
+                : data.draw(st.integers(0, 2))
+            ]
             case.body = data.draw(st.sampled_from(GOOD[operation.path])) | dict(few)
         response = case.call_and_validate(checks=[not_a_server_error], timeout=120)
         statuses[operation.label, response.status_code] += 1

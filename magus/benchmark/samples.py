@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from magus_runtime.clips import Frames, Samples
+from magus_runtime.clips import Frames
 from magus_runtime.media import open_media
+from magus_runtime.media.saving import write_mp4
 
 _NOISE_LEVELS = 8  # of 256; enough to outlast compression
 _NOISE_CELLS = 32  # on a side; coarse enough to outlast scaling, and fine enough to mark each tile
-_FRAMES_PER_S, _SOUND_RATE_HZ = 24, 16_000
+_FRAMES_PER_S = 24
 _DRAWN_S, _SHOT_S, _DRAWN_SIZE = 120, 6, (320, 240)
 
 
@@ -46,13 +47,14 @@ def fresh_video(source: str | None, stem: Path) -> Path:
     """Encoded anew, since under new headers alone its frames would still be in the caches."""
     path = stem.with_suffix(".mp4")
     if source is None:
-        _write_video(path, _veiled(_drawn_frames()), _DRAWN_SIZE, np.zeros(0, np.float32))
+        write_mp4(path, _veiled(_drawn_frames()), _FRAMES_PER_S, _DRAWN_SIZE, preset="veryfast")
         return path
     video = open_media(source)
     assert video.kind == "video"
-    size = video.width + video.width % 2, video.height + video.height % 2
+    size = video.width, video.height
     times_s = np.arange(0, video.duration_s, 1 / _FRAMES_PER_S).tolist()
-    _write_video(path, _veiled(video.stream(times_s, *size)), size, video.waveform(_SOUND_RATE_HZ))
+    frames = _veiled(video.stream(times_s, *size))
+    write_mp4(path, frames, _FRAMES_PER_S, size, video.waveform, preset="veryfast")
     return path
 
 
@@ -74,21 +76,3 @@ def _drawn_frames() -> Iterator[Frames]:
             pixels = np.roll(pixels, 1 + shot % 2, axis=2)
         for offset_px in range(_SHOT_S * _FRAMES_PER_S):
             yield np.roll(pixels, offset_px, axis=1)
-
-
-def _write_video(
-    path: Path, frames: Iterable[Frames], size: tuple[int, int], samples: Samples
-) -> None:
-    import av
-
-    with av.open(f"file:{path}", "w") as container:
-        stream = container.add_stream("libx264", _FRAMES_PER_S, {"preset": "veryfast"})
-        stream.width, stream.height = size
-        if len(samples):
-            track = container.add_stream("aac", _SOUND_RATE_HZ, layout="mono")
-            sound = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
-            sound.sample_rate, sound.pts = _SOUND_RATE_HZ, 0
-            container.mux([*track.encode(sound), *track.encode(None)])
-        for pixels in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
-        container.mux(stream.encode(None))

@@ -114,7 +114,7 @@ class Trial(Batch):
             self._indexing_s[row.id] = time.perf_counter() - started_at
 
     def _has_long_recording(self, media: Sequence[Path]) -> bool:
-        over_s = -1 if self.search.task == "long-video" else self.service.profile.long_video.over_s
+        over_s = self.service.profile.long_over_s(self.search.task)
         recordings = (path for path in media if media_kind(path) in ("video", "audio"))
         return any(getattr(open_media(path), "duration_s", 0) > over_s for path in recordings)
 

@@ -11,8 +11,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from magus.server.bodies import AskBody, ImageBody, require_within
-from magus.server.chat import require_known
-from magus.server.errors import refused
+from magus.server.errors import refused, require_model
 from magus.server.exchange import Exchange, event
 from magus.server.gateway import TheGateway
 from magus.server.orders import Search
@@ -41,7 +40,7 @@ async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
 
 @router.post("/images/generations")
 async def generate_images(body: ImageBody, request: Request, gateway: TheGateway) -> Response:
-    require_known(body.model, ("magus",))
+    require_model(body.model, ("magus",))
     size = f"{gateway.profile.image.width}x{gateway.profile.image.height}"
     if body.size not in ("auto", size):
         raise refused("size", f"this server's profile makes images of {size}")

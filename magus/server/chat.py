@@ -12,7 +12,7 @@ from magus.profile import Profile
 from magus.reading import Turn, files_of
 from magus.server import conversation
 from magus.server.bodies import ChatBody, PlanFields, require_within
-from magus.server.errors import ApiError, refused
+from magus.server.errors import refused, require_model
 from magus.server.exchange import Exchange, event
 from magus.server.gateway import Gateway, TheGateway
 from magus.server.orders import Completion, Search
@@ -32,7 +32,7 @@ async def list_models(gateway: TheGateway) -> dict[str, Any]:
 
 @router.get("/models/{model}")
 async def retrieve_model(model: str, gateway: TheGateway) -> dict[str, Any]:
-    require_known(model)
+    require_model(model, _MODELS)
     return {"id": model, "object": "model", "created": gateway.started_at, "owned_by": "magus"}
 
 
@@ -41,12 +41,6 @@ async def complete(body: ChatBody, request: Request, gateway: TheGateway) -> Res
     _check(body, gateway.profile)
     keep_alive_s = gateway.profile.serve.keep_alive_s if body.stream else None
     return Exchange(lambda send: _Reply(body, send).write(gateway, request), keep_alive_s)
-
-
-def require_known(model: str, known: tuple[str, ...] = _MODELS) -> None:
-    if model not in known:
-        message = f"there is no model {model!r:.80} here; use {' or '.join(known)}"
-        raise ApiError(404, message, "model_not_found", "model")
 
 
 class _Reply:
@@ -116,7 +110,7 @@ class _Reply:
 
 
 def _check(body: ChatBody, profile: Profile) -> None:
-    require_known(body.model)
+    require_model(body.model, _MODELS)
     body.options(profile.serve)
     body.require_short((part.text or "" for part in body.parts), profile.serve)
     schema = body.response_format.wanted()

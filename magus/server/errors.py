@@ -40,6 +40,12 @@ def refused(param: str, cause: str) -> ApiError:
     return ApiError(400, f"{param}: {cause}", param=param)
 
 
+def require_model(model: str, known: tuple[str, ...]) -> None:
+    if model not in known:
+        message = f"there is no model {model!r:.80} here; use {' or '.join(known)}"
+        raise ApiError(404, message, "model_not_found", "model")
+
+
 def as_api_error(error: Exception) -> ApiError:
     """What the client may be told. The rest goes to the log."""
     if isinstance(error, ApiError):

@@ -5,6 +5,7 @@ import errno
 import os
 import secrets
 import wave
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from magus_engines.errors import InputError, first_line
-from magus_runtime.clips import Sound, Video
+from magus_runtime.clips import Frames, Samples, Sound, Video
 from magus_runtime.media.picture import Picture
 
 _SUFFIXES = {"image": ".png", "video": ".mp4", "audio": ".wav"}
@@ -77,32 +78,41 @@ def _write(source: Picture | Video | Sound, path: Path) -> None:
     if isinstance(source, Picture):
         Image.fromarray(source.pixels()).save(path, "PNG")
     elif isinstance(source, Video):
-        _write_mp4(source, path)
+        size = source.width, source.height
+        write_mp4(path, source.frames, source.frames_per_s, size, source.waveform, crf="18")
     else:
         with path.open("wb") as file, wave.open(file, "wb") as wav:
             wav.setparams((1, 2, source.rate_hz, 0, "NONE", ""))
             wav.writeframes(np.rint(source.waveform(source.rate_hz) * 32767).astype(np.int16).data)
 
 
-def _write_mp4(video: Video, path: Path) -> None:
+def write_mp4(
+    path: Path,
+    frames: Iterable[Frames],
+    frames_per_s: float,
+    size: tuple[int, int],
+    waveform: Callable[[int], Samples] | None = None,
+    **x264_options: str,
+) -> None:
     import av
 
     with av.open(f"file:{path}", "w", "mp4", options={"movflags": "+faststart"}) as container:
-        rate = Fraction(video.frames_per_s).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, {"crf": "18"})
+        rate = Fraction(frames_per_s).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate, x264_options)
         # Colour is stored for 2 by 2 pixels, so an odd side repeats its last row or column.
-        padding = (0, video.height % 2), (0, video.width % 2), (0, 0)
-        stream.height, stream.width = video.height + padding[0][1], video.width + padding[1][1]
+        width, height = size
+        padding = (0, height % 2), (0, width % 2), (0, 0)
+        stream.height, stream.width = height + height % 2, width + width % 2
         stream.pix_fmt = "yuv420p"
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = _LIMITED_RANGE
-        if len(samples := video.waveform(_AAC_RATE_HZ)):
+        if waveform and len(samples := waveform(_AAC_RATE_HZ)):
             track = container.add_stream("aac", _AAC_RATE_HZ, layout="mono")
             sound = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
             sound.sample_rate, sound.pts = _AAC_RATE_HZ, 0
             container.mux([*track.encode(sound), *track.encode(None)])
-        for pixels in video.frames:
+        for pixels in frames:
             frame = av.VideoFrame.from_ndarray(np.pad(pixels, padding, "edge"), "rgb24").reformat(
                 format="yuv420p", dst_colorspace="ITU709", dst_color_range=_LIMITED_RANGE
             )
