@@ -147,7 +147,8 @@ struct Linear {
     for (int run = 0, total = 0; run < width / kRunChannels; ++run) {
       Ints sums{};
       for (int i = 0; i < kRunChannels; i += kLanes, ++mixed) {
-        const Ints codes = nearest(*mixed * (1 / scale));
+        // NaN gets a code in range, so that no sum overflows. It lives on in the scale.
+        const Ints codes = nearest(max(*mixed * (1 / scale), splat(-127)));
         store(runs[run].codes[own] + i, __builtin_convertvector(codes, Codes));
         sums += codes;
       }
