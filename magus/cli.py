@@ -1,5 +1,6 @@
 """The `magus` command. Each command imports what it needs, so that `--help` is instant."""
 
+import gc
 import json
 import os
 import shlex
@@ -8,6 +9,7 @@ import warnings
 from contextlib import closing
 from dataclasses import asdict
 from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -40,6 +42,7 @@ from magus_engines.errors import InputError, MagusError, first_line, is_out_of_m
 
 if TYPE_CHECKING:
     from magus.library import Outcome
+    from magus.service import Service
 
 _LINES_SHOWN = 10  # of a batch's errors; its output file has them all
 _INTERRUPTED = 130
@@ -54,6 +57,19 @@ cache = typer.Typer(help="The engines and indexes on disk.", rich_markup_mode=No
 app.add_typer(cache, name="cache")
 
 Recordings = Annotated[list[str], Argument(metavar="VIDEO...", help="Files or folders.")]
+
+
+def _service(profile: str, backend: str | None, device: str | None) -> "closing[Service]":
+    if "torch" not in sys.modules:
+        # The collector would walk torch's objects many times as they are made, and again at exit.
+        gc.disable()
+        import_module("magus.service")
+        gc.freeze()
+        gc.enable()
+    from magus.profile import load_profile
+    from magus.service import Service
+
+    return closing(Service(load_profile(profile, backend, device)))
 
 
 @app.command()
@@ -92,12 +108,10 @@ def ask(
     encoding: Encoding = None,
 ) -> None:
     """Answer a question, make media, or both. Options left out come from the profile."""
-    from magus.outputs import Outputs
-    from magus.profile import load_profile
-    from magus.service import Service
-    from magus.tasks import run_blocking
+    with _service(profile, backend, device) as service:
+        from magus.outputs import Outputs
+        from magus.tasks import run_blocking
 
-    with closing(Service(load_profile(profile, backend, device))) as service:
         settings = service.settings(search_options(context))
         job = service.prepare(question, media, choices, settings, Outputs(out, trace))
         job.confirm = terminal.confirm if terminal.is_interactive() else None
@@ -132,11 +146,9 @@ def batch(
     encoding: Encoding = None,
 ) -> None:
     """Answer a file of questions concurrently. Exits 1 if any row failed."""
-    from magus.batch import run_batch
-    from magus.profile import load_profile
-    from magus.service import Service
+    with _service(profile, backend, device) as service:
+        from magus.batch import run_batch
 
-    with closing(Service(load_profile(profile, backend, device))) as service:
         search = service.settings(search_options(context))
         answered, kept, errors, notes = run_batch(service, questions, out, search)
     for line in notes[:_LINES_SHOWN] + errors[:_LINES_SHOWN]:
@@ -154,11 +166,9 @@ def index(
     device: Device = None,
 ) -> None:
     """Index the frames and speech of long recordings, ahead of the first question."""
-    from magus import library
-    from magus.profile import load_profile
-    from magus.service import Service
+    with _service(profile, backend, device) as service:
+        from magus import library
 
-    with closing(Service(load_profile(profile, backend, device))) as service:
         encoding = service.settings({"encoding": encoding}).encoding
         _exit_after(library.index(service, names, encoding, print))
 
@@ -174,11 +184,9 @@ def find(
     device: Device = None,
 ) -> None:
     """List the time ranges that look most like a description."""
-    from magus import library
-    from magus.profile import load_profile
-    from magus.service import Service
+    with _service(profile, backend, device) as service:
+        from magus import library
 
-    with closing(Service(load_profile(profile, backend, device))) as service:
         found, outcome = library.find(service, query, names, top)
     if as_json and outcome.num_done:
         print(json.dumps(list(map(asdict, found)), indent=2))
