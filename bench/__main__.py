@@ -3,7 +3,7 @@
 MAGUS_TEST_DATA may name a folder whose `data/images` holds photos and `questions.jsonl`, beside
 `data/videos` and `data/audio`. Without it, drawn pictures stand in, and accuracy,
 judging and long video are not measured. MAGUS_QUESTIONS may name the output of
-`bench.coco_questions`, for `search_gain_wide`.
+`bench.coco_questions`, for `accuracy_wide` and `search_gain_wide`.
 """
 
 import json
@@ -82,6 +82,12 @@ def _search_gain_wide(_: Service, scratch: Path) -> dict[str, Any] | None:
     return search_gain.measure(rows, search_gain.PLAIN_AND_DEFAULT)
 
 
+def _accuracy_wide(_: Service, scratch: Path) -> dict[str, Any] | None:
+    if not (questions := os.environ.get("MAGUS_QUESTIONS")):
+        return None
+    return search_gain.against_fp32(fidelity.read_questions(Path(questions)), scratch)
+
+
 def _judging(modality: str, service: Service, scratch: Path) -> dict[str, Any] | None:
     if IMAGES is None:
         return None
@@ -153,6 +159,7 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     ),
     "batch_effect": lambda _, scratch: fidelity.batch_effect(_photos(16, scratch)),
     "accuracy": _accuracy,
+    "accuracy_wide": _accuracy_wide,
     "search_gain": _search_gain,
     "search_gain_wide": _search_gain_wide,
     "four_bits": _four_bits,

@@ -1,9 +1,10 @@
-"""What each rule of search gains over the plain answer, and what it costs in latency."""
+"""Paired errors on closed questions: what each rule of search gains, and what rounding costs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -22,12 +23,7 @@ _BLIND_SHARES, _THRESHOLDS = (0, 0.25, 0.5, 0.75, 1), (0, 0.6, 0.7, 0.8, 0.9)
 
 def measure(rows: list[dict[str, Any]], arms: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """Each arm has caches of its own, so a photo is new to it at its first question."""
-    items = [
-        Item(
-            r["id"], r["question"], [r["media"]], r.get("choices", ()), r["answer"], [r["category"]]
-        )
-        for r in sorted(rows, key=lambda row: row["media"])
-    ]
+    items = _items(rows)
     is_wrong, times_s, is_wrong_by_setting = defaultdict(list), defaultdict(list), []
     with ExitStack() as stack:
         runtimes = {arm: stack.enter_context(Magus()) for arm in arms}
@@ -55,6 +51,28 @@ def measure(rows: list[dict[str, Any]], arms: Mapping[str, dict[str, Any]]) -> d
         },
         "mean_s": {arm: float(np.mean(times)) for arm, times in times_s.items()},
     }
+
+
+def against_fp32(rows: list[dict[str, Any]], scratch: Path) -> dict[str, Any]:
+    """The plain answer's accuracy in percent, in the default precision and without rounding."""
+    (exact := scratch / "fp32.toml").write_text('[model]\nprecision = "fp32"')
+    items, points = _items(rows), {}
+    for name, profile in {"default": "small", "fp32": str(exact)}.items():
+        with Magus(profile) as magus:
+            points[name] = [100 * (_ask(magus, i, threshold=0).text == i.answer) for i in items]
+    resamples = Resamples(items)
+    accuracy = {name: resamples.mean(each) for name, each in points.items()}
+    accuracy["difference"] = accuracy["default"] - accuracy["fp32"]
+    return {"questions": len(items)} | {k: resamples.summary(v) for k, v in accuracy.items()}
+
+
+def _items(rows: list[dict[str, Any]]) -> list[Item]:
+    return [
+        Item(
+            r["id"], r["question"], [r["media"]], r.get("choices", ()), r["answer"], [r["category"]]
+        )
+        for r in sorted(rows, key=lambda row: row["media"])
+    ]
 
 
 def _ask(magus: Magus, item: Item, **options: Any) -> Result:
