@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -179,10 +180,16 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
 }
 
 
+_WITH_LLAMA_CPP = ("standard_search", "first_token", "decode_1", "decode_8")
+
+
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(BENCHMARKS):
         sys.exit(f"unknown benchmarks {sorted(unknown)}; use any of: {', '.join(BENCHMARKS)}")
     for name in names or BENCHMARKS:
+        if name in _WITH_LLAMA_CPP and not (IMAGES and all(map(find_spec, ("llama_cpp", "gguf")))):
+            print(f"{name}: not run, for want of llama-cpp-python, gguf or MAGUS_TEST_DATA")
+            continue
         with closing(Service(PROFILE)) as service, tempfile.TemporaryDirectory() as scratch:
             service.model()  # engines are built before anything is timed
             figures = BENCHMARKS[name](service, Path(scratch))

@@ -12,6 +12,7 @@ LETTERS = string.ascii_uppercase
 _YES_NO = ("yes", "no")
 _MAX_ORDERS = 4
 _CROSS_REFERENCE = re.compile(r"(?i:\bthe (above|below)\b)|\b[A-Z]\)?,? (and|or|nor|&) \(?[A-Z]\b")
+_OWN_LETTER = re.compile(r"\s*[(\[]?[A-Za-z](\s*$|[.:)\]]| - )")
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,11 @@ class Question:
         )
 
     def orders(self) -> list[Self]:
-        """This, and the same with its choices rotated, unless one of them refers to others."""
+        """This, and the same with its choices rotated, unless their places mean something."""
         choices = list(self.options.values())
-        if self.stem is None or any(map(_CROSS_REFERENCE.search, choices)):
+        # In "A. B", a model cannot tell which of the two letters it is to answer with.
+        is_lettered = all(map(_OWN_LETTER.match, choices))
+        if self.stem is None or is_lettered or any(map(_CROSS_REFERENCE.search, choices)):
             return [self]
         count = min(len(choices), _MAX_ORDERS)
         shifts = (i * len(choices) // count for i in range(count))

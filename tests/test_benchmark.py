@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def bench(run_magus, profile, monkeypatch, quick_ceilings):
     run = subprocess.run
 
     def run_here(command, **options):
-        if local.__name__ not in command:
+        if local.__package__ not in command:
             return run(command, **options)
         local.carry_out(Path(command[-1]))
         return subprocess.CompletedProcess(command, 0)
@@ -107,10 +108,8 @@ def test_each_pair_of_backend_and_precision_that_can_run_is_run(bench):
 def test_native_is_ablated_against_the_next_best_backend():
     (arm,) = arms.combinations(load_profile("small"), ["native"], [])
     ablated = {each.without: str(each.placement) for each in arms.ablations(arm, "decode")}
-    assert (ablated["native kernels"], ablated["8-bit weights"]) == (
-        "onnx cpu int8",
-        "onnx cpu fp32",
-    )
+    assert ablated["native kernels"] == "onnx cpu int8"
+    assert ablated["native kernels and 8-bit weights"] == "onnx cpu fp32"
 
 
 def test_each_long_video_is_indexed_anew_and_leaves_no_index(bench, index_keys, tmp_path):
@@ -148,6 +147,7 @@ def test_generation_leaves_no_file(bench, tmp_path, monkeypatch):
         (["--model", "other"], "give --url"),
         (["--url", "nowhere", "--ablate"], "cannot take --ablate"),
         (["--url", "nowhere"], "is no URL"),
+        (["--url", "http://127.0.0.1:80000"], "is no URL"),
         (["decode", "--tokens", 1024], "--tokens 960 at most"),
     ],
 )
@@ -208,6 +208,18 @@ def test_fresh_media_is_new_throughout_and_still_looks_the_same(photos, tmp_path
     ):
         assert (first != second).any(axis=(1, 2, 3)).all()
         assert np.abs(first - source).mean() < 10
+
+
+def test_white_stays_white_under_the_noise(tmp_path):
+    Image.new("RGB", (640, 480), "white").save(white := tmp_path / "white.png")
+    assert open_media(samples.fresh_picture(white, tmp_path / "fresh")).pixels().min() > 235
+
+
+def test_an_arm_that_is_interrupted_in_its_imports_prints_nothing(tmp_path):
+    (tmp_path / "torch.py").write_text("raise KeyboardInterrupt")
+    command = [sys.executable, "-m", "magus.benchmark", "order.json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 class Gathering:

@@ -80,4 +80,11 @@ def test_magus_runs_the_same_calls_that_are_replayed(run_magus, profile):
     assert [each["calls"] for each in own] == [each["calls"] for each in replayed] == [1, 10]
     assert own[0]["prompt_tokens"] == replayed[0]["prompt_tokens"]
     assert own[1]["prompt_tokens"] == pytest.approx(replayed[1]["prompt_tokens"], rel=0.1)
-    assert own[1]["generated_tokens"] == 3 * 48
+    assert own[1]["generated_tokens"] == replayed[1]["generated_tokens"] == 3 * 48
+
+
+def test_a_url_with_a_path_is_taken_as_it_is(run_magus):
+    paths = []
+    with stand_in(lambda handler: paths.append(handler.path) or (404, {}, b"{}")) as address:
+        status, _, err = run_magus("bench", "--url", f"http://{address}/api/v3/")
+    assert (status, paths, "/api/v3/models" in err) == (2, ["/api/v3/models"], True)

@@ -142,6 +142,13 @@ def test_longvideobench_moves_subtitles_to_the_clips_clock(tmp_path, cues):
     assert subtitles.cues == [(0, 2.5, "Two lines."), (10, 20, "Last.")]
 
 
+def test_a_damaged_parquet_file_is_named(tmp_path):
+    whole = (path := save(tmp_path / "test-0.parquet", [{"question": "How?"}])).read_bytes()
+    path.write_bytes(whole[:4] + b"\xff" * (len(whole) - 12) + whole[-8:])
+    with pytest.raises(InputError, match=r"test-0\.parquet is not valid PARQUET"):
+        read("video-mme", tmp_path)
+
+
 def test_video_mme_is_read_with_and_without_subtitles(tmp_path):
     rows = [
         {"video_id": number, "videoID": name, "question_id": f"{number}-1", "duration": duration}

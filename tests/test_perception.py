@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from magus.replies import words_of
 from magus_runtime.clips import Sound, Video
 from magus_runtime.hearing.sounds import SOUNDS
 from magus_runtime.pieces import Media
+from tests.videos import srt
 
 NOISE = np.random.default_rng(0).normal(0, 0.1, 48_000 * 3).astype(np.float32)
 
@@ -43,6 +45,14 @@ def test_what_is_left_out_of_a_long_video_is_said(perceive):
     seen, heard = percept.warnings
     assert "one frame in 8 s" in seen
     assert "first 10 s of 60 s" in heard
+
+
+def test_subtitles_that_do_not_all_fit_are_read_from_start_to_end(perceive, tmp_path):
+    (path := tmp_path / "a.srt").write_text(srt(*((n, n + 1, f"#{n}#") for n in range(100, 900))))
+    percept = perceive(open_media(path), media_tokens=256)
+    read = [int(number) for number in re.findall(r"#(\d+)#", text_of(percept))]
+    assert (read[0], read[-1] > 800) == (100, True)
+    assert f"only {len(read)} of 800 subtitles" in percept.warnings[0]
 
 
 def test_noise_gets_no_words_and_the_names_that_clap_gives(service, hearing_keys, tiny_clap):

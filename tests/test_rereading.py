@@ -93,6 +93,12 @@ def test_a_liking_for_a_letter_cancels_in_any_order(choices):
     assert best.score == pytest.approx(math.exp(0.5) / (math.exp(0.5) + 2))
 
 
+@pytest.mark.parametrize("choices", [["A", "B"], ["(a)", "(b)"], ["A. red", "B. blue"]])
+def test_choices_with_letters_of_their_own_keep_their_places(choices):
+    assert len(Question.parse("Which?", choices).orders()) == 1
+    assert len(Question.parse("Which?", ["A cat", "A dog"]).orders()) == 2
+
+
 def test_what_it_sees_beats_what_it_would_guess_blind():
     best, trace, _ = ask(Leaning({"blue": 1}, {"red": 1.5}), choices=COLOURS)
     assert (trace.nodes[0].text, best.text) == ("red", "blue")

@@ -253,7 +253,7 @@ def test_choices_that_refer_to_others_keep_their_places(ask, oracle, last):
 
 def test_short_subtitles_get_their_share_of_the_prompt(ask, oracle, tmp_path):
     (path := tmp_path / "dense.srt").write_text(videos.srt((1, 2, "Hi."), (3, 4, "la " * 9000)))
-    assert "only the subtitles before 00:03" in ask("What is said?", path).warnings[0]
+    assert "only 1 of 2 subtitles" in ask("What is said?", path).warnings[0]
 
 
 def test_a_transcript_of_any_length_is_read_a_page_at_a_time(ask, oracle, tmp_path):

@@ -79,15 +79,12 @@ def _switches(arm: Arm, workload: str) -> Iterator[tuple[str, str, dict[str, Any
     yield "batching", "runtime", {"batching": False}
     yield "chunked prefill", "runtime", {"step_tokens": arm.profile.runtime.kv_pool_tokens}
     backend, device = arm.placement.backend, arm.placement.device
-    if backend == "native":
+    if backend == "native":  # it has no other precision
         yield "native kernels", "model", {"backend": "onnx", "precision": "int8"}
-    if arm.placement.precision == "int8":
-        wide = {"precision": "fp32" if device.type == "cpu" else "auto"}
-        yield (
-            "8-bit weights",
-            "model",
-            wide | {"backend": "auto" if backend == "native" else backend},
-        )
+        yield "native kernels and 8-bit weights", "model", {"backend": "auto", "precision": "fp32"}
+    elif arm.placement.precision == "int8":
+        wide = "fp32" if device.type == "cpu" else "auto"
+        yield "8-bit weights", "model", {"backend": backend, "precision": wide}
 
 
 def measure(arms: Sequence[Arm], plans: Sequence[Plan], ablate: bool) -> list[Figures]:
@@ -128,7 +125,7 @@ def _in_a_new_process(profile: Profile, plan: Plan) -> Figures:
         order = Path(folder, "order.json")
         order.write_text(json.dumps([profile.model_dump(), plan.model_dump()]))
         # -P: no file in the current folder is taken for a module. Only the report is on stdout.
-        command = [sys.executable, "-P", "-m", "magus.benchmark.local", str(order)]
+        command = [sys.executable, "-P", "-m", "magus.benchmark", str(order)]
         env = os.environ | {"TMPDIR": folder}  # so that its media goes even if it is killed
         if status := subprocess.run(command, stdout=2, env=env, check=False).returncode:
             return failed(MagusError(f"its process ended with status {status}"))

@@ -57,9 +57,10 @@ def connect(url: str, api_key: str | None = None) -> httpx2.AsyncClient:
     if not (key.isascii() and key.isprintable()):
         raise InputError("the API key has characters that a header cannot hold; copy it again")
     with suppress(httpx2.InvalidURL):
-        if url.startswith(("http://", "https://")):
+        base = httpx2.URL(url)
+        if base.scheme in ("http", "https") and 0 <= (base.port or 0) < 2**16:
             return httpx2.AsyncClient(
-                base_url=f"{url.rstrip('/').removesuffix('/v1')}/v1",
+                base_url=base.copy_with(path=base.path.rstrip("/") or "/v1"),
                 headers={"Authorization": f"Bearer {key}"} if key else {},
                 timeout=_TIMEOUT,
                 limits=httpx2.Limits(max_connections=None),
@@ -81,7 +82,8 @@ class Endpoint:
             names = [entry["id"] for entry in listing.json()["data"]]
             model = model or names[0]
         except (httpx2.HTTPError, MagusError) as error:
-            raise InputError(f"the server lists no models: {first_line(error)}") from error
+            where = f"{http.base_url.path}models"
+            raise InputError(f"the server lists no {where}: {first_line(error)}") from error
         except (ValueError, LookupError, TypeError) as error:
             raise InputError("the server lists no models as OpenAI's does; check --url") from error
         if model not in names:
@@ -182,6 +184,7 @@ class _Replayer:
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice:
         await self.server.complete(self.trial, prompt, 1)
         self.trial.note_output()  # the token may have had no text
+        self.trial.usage["generated_tokens"] -= 1  # as in magus, where a choice generates nothing
         even = [1 / len(options)] * len(options)  # no score changes these workloads' calls
         return Choice(even, even)
 

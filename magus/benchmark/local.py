@@ -1,4 +1,4 @@
-"""The runtime itself as the target. As a program, it measures the order in the file it is given."""
+"""The runtime itself as the target."""
 
 import asyncio
 import json
@@ -131,8 +131,3 @@ def carry_out(order: Path) -> None:
     """Replaces the order by its figures."""
     profile, plan = json.loads(order.read_text())
     order.write_text(json.dumps(measure(Profile(**profile), Plan(**plan), order.parent)))
-
-
-if __name__ == "__main__":
-    with suppress(KeyboardInterrupt):
-        carry_out(Path(sys.argv[1]))

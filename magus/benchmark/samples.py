@@ -63,7 +63,8 @@ def _veiled(frames: Iterable[Frames]) -> Iterator[Frames]:
     noise = np.random.default_rng().integers(_NOISE_LEVELS, size=shape, dtype=np.uint8)
     for frame in frames:
         if noise.shape != frame.shape:
-            noise = np.asarray(Image.fromarray(noise).resize(frame.shape[1::-1]))
+            smooth = Image.Resampling.BILINEAR  # bicubic overshoots, and white would wrap to black
+            noise = np.asarray(Image.fromarray(noise).resize(frame.shape[1::-1], smooth))
         yield np.minimum(frame, 256 - _NOISE_LEVELS) + noise
 
 

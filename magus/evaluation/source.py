@@ -118,7 +118,7 @@ def read_table(path: Path) -> list[Record]:
         records = _read_parquet(path) if suffix == ".parquet" else _parse(path)
     except InputError:
         raise
-    except (ValueError, RecursionError, csv.Error) as error:
+    except (ValueError, RecursionError, csv.Error, OSError) as error:  # pyarrow raises the last
         cause = f"{suffix[1:].upper()} ({first_line(error)})"
         raise InputError(f"{path} is not valid {cause}; correct it or download it again") from None
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):

@@ -74,15 +74,20 @@ class Perception:
         return percept
 
     def _read(self, subtitles: Subtitles, num_media: int, percept: Percept) -> None:
-        room_tokens, cues = self._model.options.media_tokens // num_media, []
-        for cue in subtitles.cues:
-            if (room_tokens := room_tokens - len(self._model.tokenizer.encode_text(cue.text))) < 0:
-                percept.warnings.append(
-                    f"only the subtitles before {clock(cue.start_s)} were read; "
-                    "for more, raise model.media_tokens"
-                )
-                break
-            cues.append(cue)
+        """If not all fit, evenly spaced ones, as of the frames."""
+        room_tokens, cues = max(1, self._model.options.media_tokens // num_media), []
+        sized = [(cue, len(self._model.tokenizer.encode_text(cue.text))) for cue in subtitles.cues]
+        fitting = [(cue, size) for cue, size in sized if size <= room_tokens]
+        stride = max(1, math.ceil(sum(size for _, size in fitting) / room_tokens))
+        for cue, size in fitting[::stride]:
+            if size <= room_tokens:
+                room_tokens -= size
+                cues.append(cue)
+        if len(cues) < len(sized):
+            percept.warnings.append(
+                f"only {len(cues)} of {len(sized)} subtitles were read; "
+                "for more, raise model.media_tokens"
+            )
         percept.add("audio", f"Subtitles: {_quoted(cues)}\n")
 
     def _take_natively(self, source: Audible | Watchable, num_media: int, percept: Percept) -> None:
