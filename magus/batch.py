@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from magus.batch_input import Row, RowId, read_rows
 from magus.batch_output import AnswerFile, OutputRow
+from magus.bundle import Manifest
 from magus.footage import subtitles_beside
 from magus.job import Job
 from magus.outputs import Outputs
-from magus.profile import Profile, SearchSettings
+from magus.profile import MODEL_KEYS, Profile, SearchSettings
 from magus.service import Service
 from magus.tasks import run_blocking, together
 from magus_engines.cache import digest_of, file_digest
@@ -41,15 +42,22 @@ def run_batch(service: Service, questions: Path, out: Path, search: SearchSettin
 
 def settings_record(service: Service, profile: Profile, search: SearchSettings) -> dict[str, Any]:
     """All that decides an answer, besides its row."""
+    sections = profile.model_dump(include={"hearing", "long_video", "image", "video", "audio"})
+    if profile.bundle:  # it may be moved, so its models go by their content
+        manifest = Manifest.read(folder := Path(profile.bundle))
+        for section, key in MODEL_KEYS.values():
+            if section in sections and (path := Path(sections[section][key])).is_relative_to(
+                folder
+            ):
+                sections[section][key] = manifest.digest(path.relative_to(folder).as_posix())
     return {
         "model": service.model().digest,
         "backend": service.placement.backend,
         "device": service.placement.device.type,
         "precision": service.placement.precision,
         **profile.model.model_dump(include={"image_tokens", "media_tokens", "video_frames"}),
-        **profile.model_dump(
-            include={"hearing", "long_video", "image", "video", "audio", "experts"}
-        ),
+        **sections,
+        **profile.model_dump(include={"experts"}),
         "remote": {
             role: [remote.model, remote.logprobs, remote.thinking_tokens]
             for remote in profile.remote.values()

@@ -10,7 +10,7 @@ import xxhash
 from pydantic import BaseModel
 
 from magus.validation import read_text, validate
-from magus_engines.cache import Bundled, EngineCache
+from magus_engines.cache import Bundled, EngineCache, digest_of
 from magus_engines.errors import InputError
 
 FORMAT = 1
@@ -58,17 +58,23 @@ class Manifest(BaseModel):
 
         def verify_file(name: str) -> None:
             path, wanted = folder / name, self.files[name]
+            hint = " (to change a setting, extend the bundle)" if name == PROFILE_FILE else ""
             try:
                 if (size_bytes := path.stat().st_size) != wanted.size_bytes:
                     sizes = f"{size_bytes:,} bytes, not {wanted.size_bytes:,}"
-                    raise _damaged(folder, f"{name} has {sizes}")
+                    raise _damaged(folder, f"{name} has {sizes}{hint}")
                 if cache.remembered(path, checksum, "xxh128") != wanted.xxh128:
-                    raise _damaged(folder, f"{name} does not match its checksum")
+                    raise _damaged(folder, f"{name} does not match its checksum{hint}")
             except OSError as error:
                 raise _damaged(folder, f"cannot read {name} ({error.strerror})") from error
 
         with ThreadPoolExecutor() as threads:
             list(threads.map(verify_file, self.files))
+
+    def digest(self, subfolder: str) -> str:
+        """Of the files in it, wherever the bundle lies."""
+        inside = (name for name in self.files if name.startswith(f"{subfolder}/"))
+        return digest_of({name: self.files[name].xxh128 for name in inside})
 
     def bundled(self, folder: Path) -> Bundled:
         digests = {folder / name: digest for name, digest in self.weights.items()}

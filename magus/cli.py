@@ -52,11 +52,26 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-cache = typer.Typer(help="The engines and indexes on disk.", rich_markup_mode=None)
+cache = typer.Typer(help="List or clear the engines and indexes on disk.", rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
-Recordings = Annotated[list[str], Argument(metavar="VIDEO...", help="Files or folders.")]
+Recordings = Annotated[list[str], Argument(metavar="RECORDING", help="Files or folders.")]
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print("magus", import_module("importlib.metadata").version("magus-runtime"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show it and exit.")
+    ] = False,
+) -> None: ...
 
 
 def _service(profile: str, backend: str | None, device: str | None) -> "closing[Service]":
@@ -165,7 +180,7 @@ def index(
     backend: Backend = None,
     device: Device = None,
 ) -> None:
-    """Index the frames and speech of long recordings, ahead of the first question."""
+    """Index long recordings ahead of the first question."""
     with _service(profile, backend, device) as service:
         from magus import library
 
@@ -235,19 +250,23 @@ class Modality(StrEnum):
 def export(
     out: Annotated[Path, Option(metavar="BUNDLE", help="A new folder, or a bundle to replace.")],
     generators: Annotated[
-        list[Modality] | None, Option("--generator", help="Include this one too. Repeatable.")
+        list[Modality] | None,
+        Option(
+            "--generator", metavar="image|video|audio", help="Include this one too. Repeatable."
+        ),
     ] = None,
     profile: Profile = "small",
     backend: Backend = None,
     device: Device = None,
 ) -> None:
-    """Write a profile's models and engines into one folder that runs with no network."""
+    """Write a folder that runs a profile with no network."""
     from magus.export import export
     from magus.profile import load_profile
 
     for warning in export(load_profile(profile, backend, device), out, generators or ()):
         tell(f"warning: {warning}")
-    tell(f"exported; run it with --profile {shlex.quote(str(out))}")
+    path = Path(os.path.expanduser(out)).absolute()  # a bare name may be a shipped profile's
+    tell(f"exported; run it with --profile {shlex.quote(str(path))}")
 
 
 app.command()(bench)

@@ -2,15 +2,18 @@
 
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from magus.profile import Profile
+from magus.service import needed_bytes
 from magus_engines.cache import EngineCache
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.diffusion.load import place
@@ -23,14 +26,15 @@ from magus_engines.placement import (
     has_onnx_gpu,
     tensorrt_module_name,
 )
-from magus_runtime.budget import GIB
+from magus_runtime.budget import GIB, MemoryBudget
+from magus_runtime.remote import Endpoint
 
 _PACKAGES = (
     *("magus-runtime", "torch", "onnxruntime", "onnxruntime-gpu", "triton", "llguidance"),
     *("av", "transformers", "diffusers"),
 )
 # By the least GPU memory in GiB, which is their row in docs/deployment.md and a CUDA context.
-_SUGGESTIONS = {23: "paper", 11.5: "examples/12gb.toml", 0: "small"}
+_SUGGESTIONS = {23: "paper", 11.5: "paper-12gb", 0: "small"}
 
 
 def examine(profile: Profile) -> dict[str, Any]:
@@ -44,18 +48,30 @@ def examine(profile: Profile) -> dict[str, Any]:
     if str(Placement.resolve()) == "torch cpu fp32":
         problems.append("this CPU's fast path needs onnxruntime; run `pip install onnxruntime`")
 
-    models = {}
-    for role, (name, resolve) in _models(profile).items():
-        models[role] = {"name": name, "runs_on": None}
+    @contextmanager
+    def noting_refusal() -> Iterator[None]:
         try:
-            models[role]["runs_on"] = str(resolve())
+            yield
         except InputError as error:
             problems.append(str(error))
-    try:
-        is_downloaded = Checkpoint.local(profile.model.name) is not None
-    except InputError as error:
-        is_downloaded = False
-        problems.append(str(error))
+
+    models: dict[str, dict[str, Any]] = {}
+    for role, (name, resolve) in _models(profile).items():
+        models[role] = {"name": name, "runs_on": None}
+        if not name.startswith(("/", ".", "~")) or Path(os.path.expanduser(name)).is_dir():
+            with noting_refusal():
+                models[role]["runs_on"] = str(resolve())
+        elif profile.bundle and Path(name).is_relative_to(profile.bundle):
+            models[role]["name"] = None
+        else:
+            problems.append(f"there is no folder {name}; correct that model's name in the profile")
+    checkpoint = None
+    with noting_refusal():
+        if checkpoint := Checkpoint.local(profile.model.name):
+            _require_room(checkpoint, profile)
+    for name, keys in profile.remote.items():
+        with noting_refusal():
+            Endpoint(name, **keys.model_dump(exclude={"roles"})).api_key()
 
     cache = EngineCache(limit_bytes=0)
     nearest = next(folder for folder in (cache.root, *cache.root.parents) if folder.exists())
@@ -72,7 +88,7 @@ def examine(profile: Profile) -> dict[str, Any]:
         "cpu": {"threads": torch.get_num_threads(), "isa": torch.backends.cpu.get_cpu_capability()},
         "gpus": gpus,
         "packages": packages,
-        "model": models.pop("model") | {"downloaded": is_downloaded},
+        "model": models.pop("model") | {"downloaded": checkpoint is not None},
         "other_models": models,
         "cache": {"path": str(cache.root), "size_mib": cache.size_bytes() >> 20},
         "missing": _missing(has_gpu=bool(gpus)),
@@ -87,6 +103,8 @@ def suggested_profile(gpu_memory_gib: float) -> str:
 
 def describe(report: dict[str, Any]) -> str:
     def line(model: dict[str, Any]) -> str:
+        if model["name"] is None:
+            return "left out of the bundle"
         waits = " (not downloaded yet)" if model.get("downloaded") is False else ""
         return f"{model['name']}{waits}, on {model['runs_on'] or 'nothing'}"
 
@@ -104,6 +122,14 @@ def describe(report: dict[str, Any]) -> str:
         *(("problem", problem) for problem in report["problems"]),
     ]
     return "\n".join(f"{name:<17}{value}" for name, value in rows)
+
+
+def _require_room(checkpoint: Checkpoint, profile: Profile) -> None:
+    model, runtime = profile.model, profile.runtime
+    placement = Placement.resolve(model.backend, model.device, model.precision)
+    budget = MemoryBudget.of(placement.device, runtime.memory_gib)
+    with budget.claim(needed_bytes(checkpoint, placement, runtime)):
+        pass
 
 
 def _models(profile: Profile) -> dict[str, tuple[str, Callable[[], Placement]]]:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ import torch
 
 from magus import bundle
 from magus.bundle import ENGINES_FOLDER, MANIFEST_FILE, PROFILE_FILE, File, Manifest
-from magus.export_folder import publishing
-from magus.profile import MODEL_KEYS, ModelSettings, Profile
+from magus.export_folder import publishing, require_same_models
+from magus.profile import MODEL_KEYS, Profile
 from magus_engines.backends import load_graph
 from magus_engines.backends.building import keep_export
 from magus_engines.cache import Bundled, EngineCache
@@ -31,16 +31,23 @@ from magus_engines.placement import Placement
 from magus_engines.pretrained import explained
 from magus_engines.progress import progress_bar
 from magus_runtime.budget import GIB, MemoryBudget
+from magus_runtime.embedding import query_tokenizer
 from magus_runtime.hearing.sounds import Clap
 from magus_runtime.hearing.speech import Whisper
+from magus_runtime.processors import load_processor
+from magus_runtime.processors.base import stock_settings
+from magus_runtime.prompt import ChatTokenizer
 from magus_runtime.shelf import Shelf
 
 
 def export(profile: Profile, out: Path, generators: Sequence[str] = ()) -> list[str]:
     """Returns what the user should know of the bundle."""
-    with publishing(Path(os.path.expanduser(out)).resolve()) as draft:
+    with publishing(out := Path(os.path.expanduser(out)).resolve()) as draft:
         exporter = _Exporter(profile, draft)
+        # All that can be refused comes before the minutes of building.
         exporter.add_models(generators)
+        require_same_models(out, draft)
+        exporter.add_engines()
         exporter.add_profile()
         exporter.add_manifest()
     return list(dict.fromkeys(exporter.warnings))
@@ -63,30 +70,30 @@ class _Exporter:
         limit_bytes = int(profile.runtime.engine_cache_gib * GIB)
         self._cache = _CopyingCache(limit_bytes, bundled=Bundled(draft / ENGINES_FOLDER, {}))
         self._digests: dict[str, str] = {}
-        self.warnings: list[str] = []
+        self.warnings = [f"remote.{name} still needs the network" for name in profile.remote]
+        model, video = profile.model, profile.long_video
+        self._main_targets = self._targets(model.precision)
+        self._retrieval_targets = self._targets(video.precision)
+        self._main = Checkpoint.open(model.name)
+        self._retrieval = ClipCheckpoint.open(video.retrieval)
 
     def add_models(self, generators: Sequence[str]) -> None:
-        model, runtime, video = self._profile.model, self._profile.runtime, self._profile.long_video
-        # All that can be refused comes before the minutes of building.
-        targets, clip_targets = _targets(model, model.precision), _targets(model, video.precision)
-        main, retrieval = Checkpoint.open(model.name), ClipCheckpoint.open(video.retrieval)
+        main, retrieval, model = self._main, self._retrieval, self._profile.model
         require_precision(main, model.precision)
+        # No engine reads these, so a fault in them would first show where the bundle is deployed.
+        load_processor(main, ChatTokenizer(main), model.image_tokens)
+        query_tokenizer(retrieval)
+        stock_settings(retrieval, "image_processor")
         for modality in dict.fromkeys(generators):
             with explained(name := self._profile.generators[modality]["name"], f"{modality}.name"):
                 repository = Repository(name)
-                folder = repository.folder
-            _copy(folder, repository.file_names, self._draft / f"models/{modality}")
+                repository.require_whole()
+            _copy(repository.folder, repository.file_names, self._draft / f"models/{modality}")
         self._add_listeners()
 
         for name, checkpoint in {"models/main": main, "models/retrieval": retrieval}.items():
             _copy(checkpoint.folder, checkpoint.file_names, self._draft / name)
             self._digests[name] = checkpoint.digest(self._cache)
-        sizes = model.image_tokens, runtime.kv_pool_tokens, runtime.step_tokens
-        for placement, is_here in targets:
-            self._add_engines(model_specs(Weights(main, placement), *sizes), is_here)
-        for placement, is_here in clip_targets:
-            weights = Weights(retrieval, placement)
-            self._add_engines([clip.frame_spec(weights), clip.text_spec(weights)], is_here)
 
     def _add_listeners(self) -> None:
         hearing, cpu = self._profile.hearing, torch.device("cpu")
@@ -97,19 +104,47 @@ class _Exporter:
             except InputError as error:  # as in a request, which goes on without it
                 self.warnings.append(f"the bundle cannot name sounds: {error}")
 
-    def _add_engines(self, specs: Sequence[GraphSpec], is_here: bool) -> None:
-        for spec in specs:
-            backend = spec.weights.placement.backend
-            if backend == "tensorrt" or not is_here:  # for another card to build its own from
-                keep_export(spec, self._cache)
-            if is_here:
+    def add_engines(self) -> None:
+        for spec in self._specs():
+            placement = spec.weights.placement
+            if placement.backend == "tensorrt" or placement.stands_in_for_gpu:
+                keep_export(spec, self._cache)  # for another card to build its own from
+            if not placement.stands_in_for_gpu:
                 with ExitStack() as resources:
                     load_graph(spec, self._cache, resources)
-            else:
-                self.warnings.append(
-                    f"no {backend} engine can be built for a GPU here, so the first run on one "
-                    "builds them from the bundle's graphs"
-                )
+
+    def _specs(self) -> Iterator[GraphSpec]:
+        model, runtime = self._profile.model, self._profile.runtime
+        sizes = model.image_tokens, runtime.kv_pool_tokens, runtime.step_tokens
+        for placement in self._main_targets:
+            yield from model_specs(Weights(self._main, placement), *sizes)
+        for placement in self._retrieval_targets:
+            weights = Weights(self._retrieval, placement)
+            yield from (clip.frame_spec(weights), clip.text_spec(weights))
+
+    def _targets(self, precision: str) -> list[Placement]:
+        """What the engines are for. The torch backend has none."""
+        backend, device = self._profile.model.backend, self._profile.model.device
+        try:
+            placements = [Placement.resolve(backend, device, precision)]
+        except InputError as error:
+            implies_gpu = (backend, device) == ("tensorrt", "auto")
+            if backend == "native" or not (implies_gpu or re.fullmatch(r"cuda(:\d+)?", device)):
+                raise
+            if backend in ("auto", "torch"):
+                return []
+            cause = f" ({error})" if torch.cuda.is_available() else ""
+            self.warnings.append(
+                f"no {backend} engine can be built for a GPU here{cause}, so the first run on one "
+                "builds them from the bundle's graphs"
+            )
+            return [Placement.absent(backend, precision)]
+        if (backend, placements[0].backend) == ("auto", "native"):
+            try:  # what `auto` picks on other processors
+                placements.append(Placement.resolve("onnx", "cpu", precision))
+            except InputError as error:
+                self.warnings.append(f"the bundle has engines only for x86-64, since {error}")
+        return [placement for placement in placements if placement.backend != "torch"]
 
     def add_profile(self) -> None:
         """It names a folder for a model that was left out too, so that nothing is ever fetched."""
@@ -130,27 +165,6 @@ class _Exporter:
         version = metadata.version("magus-runtime")
         manifest = Manifest(format=1, magus=version, files=files, weights=self._digests)
         (draft / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2) + "\n", "utf-8")
-
-
-def _targets(model: ModelSettings, precision: str) -> list[tuple[Placement, bool]]:
-    """What the engines are for, and whether each can run here. The torch backend has none."""
-    backend, device = model.backend, model.device
-    try:
-        placements = [Placement.resolve(backend, device, precision)]
-    except InputError:
-        is_for_gpu = re.fullmatch(r"cuda(:\d+)?", device) or (backend, device) == (
-            "tensorrt",
-            "auto",
-        )
-        if not is_for_gpu or backend == "native":
-            raise
-        return (
-            [] if backend in ("auto", "torch") else [(Placement.absent(backend, precision), False)]
-        )
-    if (backend, placements[0].backend) == ("auto", "native"):
-        with suppress(InputError):  # what `auto` picks on other processors
-            placements.append(Placement.resolve("onnx", "cpu", precision))
-    return [(placement, True) for placement in placements if placement.backend != "torch"]
 
 
 def _copy(source: Path, names: Sequence[str], target: Path) -> None:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -50,6 +50,16 @@ def publishing(out: Path) -> Iterator[Path]:
             raise MagusError(f"cannot export to {out}: {first_line(error)}") from error
 
 
+def require_same_models(out: Path, draft: Path) -> None:
+    """Far from a network, the bundle that is replaced may hold a model's only copy."""
+    for model in out.glob("models/*/"):
+        if any(model.iterdir()) and not (draft / model.relative_to(out)).exists():
+            raise InputError(
+                f"{model} would be lost, since this export lacks that model; "
+                "include it, or choose another --out"
+            )
+
+
 def _require_replaceable(out: Path) -> None:
     """Only an empty folder is, or a bundle with nothing of the user's in it."""
     if not out.exists():
@@ -57,8 +67,14 @@ def _require_replaceable(out: Path) -> None:
     if out.is_mount() or Path.cwd().is_relative_to(out):
         raise InputError(f"{out} is in use as a folder; give --out a new folder inside it")
     ours = set[str]()
-    with suppress(InputError):
-        ours = {MANIFEST_FILE, *Manifest.read(out).files}
+    if (out / MANIFEST_FILE).exists():
+        try:
+            ours = {MANIFEST_FILE, *Manifest.read(out).files}
+        except InputError:
+            raise InputError(
+                f"{out} has a damaged or newer {MANIFEST_FILE}, so its files cannot be told from "
+                "yours; delete the folder, or choose another --out"
+            ) from None
     files = (path for path in chain([out], out.rglob("*")) if not path.is_dir())
     if stray := next((p for p in files if p.relative_to(out).as_posix() not in ours), None):
         raise InputError(f"{stray} is no part of a bundle and would be lost; choose another --out")

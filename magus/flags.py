@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 Profile = Annotated[
     str,
-    Option(metavar="NAME|FILE|BUNDLE", help="small, paper, a TOML file, or an exported folder."),
+    Option(metavar="NAME|FILE|BUNDLE", help="small, paper, paper-12gb, a TOML file or a bundle."),
 ]
 Backend = Annotated[
     str | None, Option(metavar="auto|native|torch|onnx|tensorrt", help="What runs the model.")

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl, model_validator
 
-from magus.bundle import PROFILE_FILE, Manifest
+from magus.bundle import MANIFEST_FILE, PROFILE_FILE, Manifest
 from magus.validation import read_text, unknown, validate
 from magus_engines.errors import InputError
 from magus_runtime.player import Role
 
 FORMAT = 1
-_SHIPPED = ["small", "paper"]
+_SHIPPED = ["small", "paper", "paper-12gb"]
 # The section and key that name each model.
 MODEL_KEYS = {
     "main": ("model", "name"),
@@ -241,6 +241,8 @@ def load_profile(
         data = _shipped(name)
     elif (path := Path(expanduser(name))).is_dir():
         data = _from_bundle(path)
+    elif path.name == PROFILE_FILE and path.with_name(MANIFEST_FILE).exists():
+        data = _from_bundle(path.parent)
     else:
         data = _from_file(path)
     profile = validate(Profile, data, f"profile {name}: ", strict=True)
@@ -249,7 +251,15 @@ def load_profile(
 
 
 def _shipped(name: object) -> dict[str, Any]:
-    return tomllib.loads((files("magus") / "profiles" / f"{name}.toml").read_text("utf-8"))
+    data = tomllib.loads((files("magus") / "profiles" / f"{name}.toml").read_text("utf-8"))
+    return _changed(_shipped(base), data) if (base := data.pop("extends", None)) else data
+
+
+def _changed(data: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    for key, value in changes.items():
+        is_section = isinstance(value, dict) and isinstance(data.get(key), dict)
+        data[key] = data[key] | value if is_section else value
+    return data
 
 
 def _from_bundle(folder: Path) -> dict[str, Any]:
@@ -277,14 +287,12 @@ def _from_file(path: Path) -> dict[str, Any]:
         raise InputError(f"profile {path}: unknown key 'bundle'; did you mean 'extends'?")
     if (base := str(changes.pop("extends", "small"))) in _SHIPPED:
         data = _shipped(base)
-    elif (folder := path.parent / expanduser(base)).is_dir():
+    elif base and (folder := path.parent / expanduser(base)).is_dir():
         data = _from_bundle(folder)
     else:
         raise InputError(f"profile {path} extends an {unknown('profile', base, _SHIPPED)}")
 
-    for key, value in changes.items():
-        is_section = isinstance(value, dict) and isinstance(data.get(key), dict)
-        data[key] = data[key] | value if is_section else value
+    data = _changed(data, changes)
     for section, key in MODEL_KEYS.values():  # a folder beside the profile is found from anywhere
         name = data[section][key] if isinstance(data[section], dict) else None
         if name and isinstance(name, str) and (found := path.parent / expanduser(name)).is_dir():

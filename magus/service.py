@@ -16,7 +16,7 @@ from magus.footage import Footage, with_subtitles
 from magus.job import Job, Order
 from magus.journal import Journal
 from magus.outputs import Outputs
-from magus.profile import Profile, SearchOptions, SearchSettings
+from magus.profile import Profile, RuntimeSettings, SearchOptions, SearchSettings
 from magus.question import Question
 from magus.reading import Turn
 from magus.studio import Studio
@@ -189,9 +189,7 @@ class Service:
             batching=runtime.batching,
         )
         checkpoint = Checkpoint.open(profile.model.name)
-        require_precision(checkpoint, self.placement.precision)
-        sizes_bytes = model_bytes(checkpoint, self.placement, runtime.kv_pool_tokens)
-        sizes_bytes["encoder cache"] = runtime.encoder_cache_mib << 20
+        sizes_bytes = needed_bytes(checkpoint, self.placement, runtime)
         with ExitStack() as resources:
             remotes: dict[Role, Any] = {}
             for name, keys in profile.remote.items():
@@ -220,6 +218,15 @@ class Service:
             resources.callback(synthesizer.close)
             self._resources.push(resources.pop_all())
         return Models(model, perception, synthesizer)
+
+
+def needed_bytes(
+    checkpoint: Checkpoint, placement: Placement, runtime: RuntimeSettings
+) -> dict[str, int]:
+    """By the main model and its caches. A precision that it cannot have is refused."""
+    require_precision(checkpoint, placement.precision)
+    sizes_bytes = model_bytes(checkpoint, placement, runtime.kv_pool_tokens)
+    return sizes_bytes | {"encoder cache": runtime.encoder_cache_mib << 20}
 
 
 def _as_paths(media: object) -> list[MediaPath]:

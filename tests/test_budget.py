@@ -1,6 +1,5 @@
 """The memory budget against what the engines really hold."""
 
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -63,8 +62,8 @@ def test_claims_share_what_a_gpu_has_free_and_give_it_back(limit_gib):
         pass
 
 
-def test_the_example_for_a_12_gb_card_fits_its_own_limit_at_the_7b_shapes():
-    profile = load_profile(Path(__file__).parents[1] / "examples/12gb.toml")
+def test_the_profile_for_a_12_gb_card_fits_its_own_limit_at_the_7b_shapes():
+    profile = load_profile("paper-12gb")
     runtime, placement = profile.runtime, Placement("torch", CUDA, profile.model.precision)
     text, *towers = random_omni._SIZES["7b"]
     config = DecoderConfig.parse(text | {"model_type": "qwen2"}, "model.")

@@ -10,10 +10,11 @@ from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 
-from magus import Magus, MagusError
+from magus import InputError, Magus, MagusError
 from magus.bundle import checksum
 from magus.export import export
 from magus.profile import load_profile
@@ -103,6 +104,15 @@ def test_it_answers_as_its_profile_does_and_needs_no_cache(exported, photos, mon
     assert confidence(exported[1], photos[0], backend=backend) == wanted
 
 
+def test_its_own_profile_stands_for_it(bundle):
+    assert load_profile(bundle / "profile.toml") == load_profile(bundle)
+
+
+def test_doctor_says_what_was_left_out(run_magus, bundle):
+    status, out, _ = run_magus("doctor", "--profile", bundle)
+    assert (status, out.count("left out of the bundle")) == (0, 3)
+
+
 def test_a_profile_can_extend_it(bundle, tmp_path, photos):
     (tmp_path / "mine.toml").write_text("extends = 'bundle'\nsearch.beam = 7")
     assert load_profile(tmp_path / "mine.toml").search.beam == 7
@@ -168,10 +178,11 @@ def test_it_replaces_only_an_empty_folder_or_a_bundle(run_magus, profile, keys, 
     def run(**changes):
         return run_magus("export", "--out", out, "--profile", profile(**keys | changes))
 
-    assert run()[0] == 0
-    status, _, error = run(beam=7, hearing__sound=tmp_path / "absent")
-    assert (status, load_profile(out).search.beam) == (0, 7)
-    assert "warning: the bundle cannot name sounds" in error
+    status, _, error = run(hearing__sound=tmp_path / "absent")
+    assert (status, "warning: the bundle cannot name sounds" in error) == (0, True)
+    assert (run(beam=7)[0], load_profile(out).search.beam) == (0, 7)
+    status, _, error = run(hearing__sound=tmp_path / "absent")
+    assert (status, "models/sound would be lost" in error) == (2, True)
     assert run(name=tmp_path / "absent")[0] == 2
 
     (work := tmp_path / ".bundle.partial").mkdir()
@@ -182,6 +193,35 @@ def test_it_replaces_only_an_empty_folder_or_a_bundle(run_magus, profile, keys, 
     assert_refused(run(), "notes.txt is no part of a bundle")
     assert load_profile(out).search.beam == 7
     assert_refused(run_magus("export", "--out", __file__), "would be lost")
+    (out / "bundle.json").write_text("{")
+    assert_refused(run(), "delete the folder")
+
+
+@pytest.mark.parametrize(
+    ("key", "pattern", "message"),
+    [
+        ("name", "tokenizer.json", "tokenizer.json"),
+        ("long_video__retrieval", "tokenizer.json", "tokenizer.json"),
+        ("image__name", "unet/*.safetensors", "files of its unet are missing"),
+        ("image__name", "scheduler/*", "files of its scheduler are missing"),
+    ],
+)
+def test_a_model_that_is_not_whole_is_not_exported(
+    profile, keys, studio_keys, tiny_vlm, tmp_path, key, pattern, message
+):
+    keys = {"name": tiny_vlm} | keys | studio_keys
+    keys[key] = shutil.copytree(keys[key], tmp_path / "model")
+    next(keys[key].glob(pattern)).unlink()
+    with pytest.raises(InputError, match=message):
+        export(load_profile(profile(**keys)), tmp_path / "bundle", ["image"])
+
+
+def test_int8_for_a_gpu_has_none_of_the_cpus_operators(profile, keys, tmp_path):
+    own = profile(**keys, backend="onnx", device="cuda:99", long_video__precision="int8")
+    export(load_profile(own), tmp_path / "bundle")
+    graphs = (onnx.load(path) for path in tmp_path.glob("bundle/engines/*/graph.onnx"))
+    operators = {node.op_type for graph in graphs for node in graph.graph.node}
+    assert ("MatMulNBits" in operators, "DynamicQuantizeMatMul" in operators) == (True, False)
 
 
 def test_a_gpu_builds_from_the_graphs_and_checks_by_the_reference_outputs(

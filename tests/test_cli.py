@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from safetensors.torch import load, save_file
@@ -194,8 +195,31 @@ def test_doctor_says_what_would_run_and_what_is_in_the_way(run_magus, profile):
 
 
 @pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"hearing__speech": "/no/such/model"}, "no folder /no/such/model"),
+        ({"precision": "int4"}, "int4"),
+        ({"memory_gib": 0.5}, "runtime.memory_gib allows 0.50"),
+        (
+            {"remote__r__base_url": "http://127.0.0.1/v1", "remote__r__model": "m"}
+            | {"remote__r__roles": ["planner"], "remote__r__api_key_env": "UNSET_KEY"},
+            "set the variable UNSET_KEY",
+        ),
+    ],
+)
+def test_doctor_names_what_a_request_would_be_refused_for(run_magus, profile, keys, cause):
+    status, out, _ = run_magus("doctor", "--json", "--profile", profile(**keys))
+    (problem,) = json.loads(out)["problems"]
+    assert (status, cause in problem) == (1, True)
+
+
+def test_the_version_is_the_packages(run_magus):
+    assert run_magus("--version") == (0, f"magus {metadata.version('magus-runtime')}\n", "")
+
+
+@pytest.mark.parametrize(
     ("memory_gib", "name"),
-    [(0, "small"), (8, "small"), (11.7, "examples/12gb.toml"), (23.6, "paper")],
+    [(0, "small"), (8, "small"), (11.7, "paper-12gb"), (23.6, "paper")],
 )
 def test_doctor_suggests_a_profile_by_the_memory_of_the_card(memory_gib, name):
     assert suggested_profile(memory_gib) == name

@@ -52,7 +52,7 @@ def test_what_is_left_open_is_chosen(resolve, has, request_, want, dtype):
 @pytest.mark.parametrize(
     ("has", "request_", "message"),
     [
-        ("", "native auto auto", "needs Linux on x86-64 with AVX2"),
+        ("", "native auto auto", "needs Linux, AVX2 and a build without"),
         ("avx2", "native auto fp32", "cannot run fp32"),
         ("avx2 gpu", "native cuda auto", "only on a CPU"),
         ("", "onnx auto auto", "`pip install onnxruntime`"),

@@ -54,8 +54,7 @@ def test_an_index_is_found_and_read(run_magus, samples):
 
 
 def test_a_batch_resumes(run_magus, samples):
-    stored = (samples / "answers.jsonl").read_text().replace("BUNDLE", str(samples / "bundle"))
-    (samples / "answers.jsonl").write_text(stored)
+    stored = (samples / "answers.jsonl").read_text()  # made with the bundle in another place
     flags = ["--out", "answers.jsonl", "--profile", "bundle", "--backend", "torch"]
     status, _, summary = run_magus("batch", "questions.jsonl", *flags)
     assert (status, "1 answered, 2 kept" in summary) == (0, True), summary

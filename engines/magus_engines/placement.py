@@ -1,6 +1,6 @@
 """Where and how a model runs. What is asked for by name is used or refused, never replaced."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Self
@@ -30,6 +30,18 @@ class Placement:
     backend: str
     device: torch.device
     precision: str
+    stands_in_for_gpu: bool = False  # graphs are traced on this CPU, and run on a GPU
+
+    @property
+    def mixes_int8(self) -> bool:
+        """Whether its graphs round activations too, with operators that only a CPU has."""
+        is_onnx_on_cpu = (self.backend, self.device.type) == ("onnx", "cpu")
+        return is_onnx_on_cpu and self.precision == "int8" and not self.stands_in_for_gpu
+
+    def on_cpu(self) -> Self:
+        if self.device.type == "cpu":
+            return self
+        return replace(self, device=torch.device("cpu"), stands_in_for_gpu=True)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,9 +84,8 @@ class Placement:
                 f"the {backend} backend cannot run {precision} on a GPU; "
                 f"set the precision to {' or '.join(precisions)}"
             )
-        return cls(
-            backend, torch.device("cpu"), precisions[0] if precision == "auto" else precision
-        )
+        precision = precisions[0] if precision == "auto" else precision
+        return cls(backend, torch.device("cuda"), precision).on_cpu()
 
 
 def tensorrt_module_name() -> str | None:
@@ -99,7 +110,9 @@ def _native_obstacle(device: torch.device, precision: str) -> str | None:
         return "runs only on a CPU; use the device cpu"
     if precision not in ("auto", "int8"):
         return f"cannot run {precision}; set the precision to int8"
-    return None if instruction_sets() else "needs Linux on x86-64 with AVX2; use the onnx backend"
+    if not instruction_sets():
+        return "needs Linux, AVX2 and a build without MAGUS_NO_NATIVE; use the onnx backend"
+    return None
 
 
 def _onnx_obstacle(device: torch.device, precision: str) -> str | None:

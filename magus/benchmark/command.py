@@ -28,7 +28,7 @@ def bench(
     workloads: Annotated[
         list[str] | None,
         Argument(
-            metavar="[WORKLOAD]...",
+            metavar="WORKLOAD",
             help="answer, search, long-video, generation or decode.  [default: search]",
         ),
     ] = None,
@@ -54,7 +54,9 @@ def bench(
     backend: Names = None,
     precision: Names = None,
     device: Device = None,
-    url: Annotated[str | None, Option(help="Measure this OpenAI-compatible server.")] = None,
+    url: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Measure this OpenAI-compatible server.")
+    ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="By default its first.")] = None,
     api_key: Annotated[str | None, Option(metavar="KEY", help="Of that server.")] = None,
 ) -> None:

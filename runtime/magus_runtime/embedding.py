@@ -138,11 +138,15 @@ class Embedder:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        with explained(self.name, ClipCheckpoint.setting):
-            tokenizer = Tokenizer.from_str(self._checkpoint.text("tokenizer.json"))
-            pad = self._checkpoint.json("tokenizer_config.json").get("pad_token", "")
-        length = clip.context_tokens(self._checkpoint)
-        tokenizer.enable_truncation(length)
-        tokenizer.enable_padding(length=length, pad_id=tokenizer.token_to_id(str(pad)) or 0)
-        tokenizer.encode_special_tokens = True  # as the text that they spell
-        return tokenizer
+        return query_tokenizer(self._checkpoint)
+
+
+def query_tokenizer(checkpoint: ClipCheckpoint) -> Tokenizer:
+    with explained(checkpoint.name, checkpoint.setting):
+        tokenizer = Tokenizer.from_str(checkpoint.text("tokenizer.json"))
+        pad = checkpoint.json("tokenizer_config.json").get("pad_token", "")
+    length = clip.context_tokens(checkpoint)
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(length=length, pad_id=tokenizer.token_to_id(str(pad)) or 0)
+    tokenizer.encode_special_tokens = True  # as the text that they spell
+    return tokenizer

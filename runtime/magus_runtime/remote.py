@@ -40,24 +40,23 @@ class Endpoint:
     logprobs: bool
     thinking_tokens: int
 
+    def api_key(self) -> str:
+        """Never the client's default, which would send OpenAI's key to whoever this is."""
+        if not (key := os.environ.get(self.api_key_env) if self.api_key_env else "none"):
+            raise InputError(f"remote.{self.name} needs a key; set the variable {self.api_key_env}")
+        if not re.fullmatch(r"[ -~]+", key := key.strip()):
+            raise InputError(f"{self.api_key_env} is blank or not plain ASCII; copy the key again")
+        return key
+
 
 class RemoteModel:
     """Its connections live on a loop of its own, since callers' loops come and go."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        # Never the client's default, which would send OpenAI's key to whoever this is.
-        if not (key := os.environ.get(endpoint.api_key_env) if endpoint.api_key_env else "none"):
-            raise InputError(
-                f"remote.{endpoint.name} needs a key; set the variable {endpoint.api_key_env}"
-            )
-        if not re.fullmatch(r"[ -~]+", key := key.strip()):
-            raise InputError(
-                f"{endpoint.api_key_env} is blank or not plain ASCII; copy the key again"
-            )
         self._client = openai.AsyncOpenAI(
             base_url=endpoint.base_url,
-            api_key=key,
+            api_key=endpoint.api_key(),
             timeout=endpoint.timeout_s,
             max_retries=endpoint.retries,
             default_headers=dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), _OMIT),

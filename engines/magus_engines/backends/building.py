@@ -88,8 +88,8 @@ def keep_export(spec: GraphSpec, cache: EngineCache) -> None:
 
 def _export_key(spec: GraphSpec, cache: EngineCache) -> str:
     placement, weights = spec.weights.placement, spec.weights.digest(cache)
-    code = _source_digests()
-    return digest_of(spec.name, spec.key, weights, placement.backend, placement.precision, code)
+    target = placement.backend, placement.precision, placement.mixes_int8
+    return digest_of(spec.name, spec.key, weights, target, _source_digests())
 
 
 def _source_digests() -> list[str]:
@@ -102,7 +102,7 @@ def _export_and_probe(spec: GraphSpec, folder: Path) -> list[Tensor]:
     """Only torch's answers outlive this, so its model and the engine never share the card."""
     weights = spec.weights
     # On a GPU the tracer would follow that device's choice of kernels.
-    on_cpu = replace(weights, placement=replace(weights.placement, device=torch.device("cpu")))
+    on_cpu = replace(weights, placement=weights.placement.on_cpu())
     module = spec.module(on_cpu)
     export.export_onnx(spec, module, folder / GRAPH_FILE)
     return probe(spec, module if weights == on_cpu else spec.module(weights))

@@ -58,6 +58,15 @@ class Repository:
     def config(self, component: str) -> dict[str, Any]:
         return json.loads((self.folder / component / "config.json").read_text("utf-8-sig"))
 
+    def require_whole(self) -> None:
+        """A download that was cut short leaves a component without its files, or its weights."""
+        for component, entry in self.index.items():
+            if isinstance(entry, list) and all(entry):  # its library and its class
+                files = self._files_of(component)
+                is_model = not files or f"{component}/config.json" in files
+                if is_model and not any(map(_WEIGHTS_FILE.fullmatch, files)):
+                    raise FileNotFoundError(f"files of its {component} are missing")
+
     def num_weights(self) -> dict[str, int]:
         """By component."""
         counts: dict[str, int] = {}

@@ -74,7 +74,7 @@ class Weights(Generic[C]):
             return linear.Int4Linear(read_int4(self.checkpoint, full_names), bias).to(device)
         if self.placement.precision in ("int8", "int4"):  # GPTQ leaves towers and head unrounded
             weights = [self.checkpoint.tensor(f"{name}.weight") for name in full_names]
-            if (self.placement.backend, device.type) == ("onnx", "cpu"):  # rounds activations too
+            if self.placement.mixes_int8:
                 product = linear.CoarseInt8Linear if self.allows_coarse_int8 else linear.Int8Linear
                 return linear.MixedInt8Linear(weights, bias, device, product)
             return linear.Int8Linear(weights, bias, device)
