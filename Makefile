@@ -32,9 +32,11 @@ gpu-build: install
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=0 $(BIN)/pytest $(WORKERS) tests/gpu_build
 
 # Python is not built with ASan, so its runtime is preloaded, and leaks at exit are the interpreter's.
+# At -O3 the instrumented kernels take minutes to compile.
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)
 sanitize: install
-	CXXFLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' \
+	CMAKE_BUILD_TYPE=None \
+		CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' \
 		python setup.py --quiet build --build-lib $(SANITIZED) --build-temp $(SANITIZED)/cmake
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath $(SANITIZED)) OMP_NUM_THREADS=1 \

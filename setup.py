@@ -22,7 +22,7 @@ class CMakeBuild(build_ext):
         configure = [
             f"-S{Path(__file__).resolve().parent}",
             f"-B{self.build_temp}",
-            "-DCMAKE_BUILD_TYPE=Release",
+            f"-DCMAKE_BUILD_TYPE={os.environ.get('CMAKE_BUILD_TYPE', 'Release')}",
             f"-DMAGUS_OUTPUT={Path(self.build_lib).resolve()}",
             f"-DMAGUS_INSTRUCTION_SETS={';'.join(INSTRUCTION_SETS)}",
             f"-DPython_EXECUTABLE={sys.executable}",
