@@ -1,10 +1,12 @@
-"""bench/gpu_check.sh at tiny sizes on the CPU, so that it cannot rot between GPUs."""
+"""bench/gpu_check.sh at tiny sizes on the CPU: a rehearsal before time on a GPU is spent."""
 
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -16,6 +18,7 @@ def gpu_check(folder, *arguments):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_every_stage_runs_and_a_failed_one_spares_the_others(tmp_path):
     done = gpu_check(tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

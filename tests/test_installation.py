@@ -75,6 +75,9 @@ def borrow_dependencies(site):
 )
 def test_it_runs_without_triton_dali_or_tensorrt(form, profile, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    if form == "wheel":  # CI has already compiled the kernels in full, which takes minutes
+        monkeypatch.setenv("CMAKE_BUILD_TYPE", "None")
+        monkeypatch.setenv("CXXFLAGS", "-O1")
     venv.create(env := tmp_path / "env", symlinks=True)
     python, magus = env / "bin/python", env / "bin/magus"
     pip = [sys.executable, "-m", "pip", "--python", python]
