@@ -144,6 +144,8 @@ class RuntimeSettings(_Section):
     kv_pool_tokens: int = Field(ge=1, le=2**24)
     step_tokens: int = Field(ge=1)
     batching: bool
+    fused_decoder: bool = True
+    cuda_graphs: bool = True
     prefix_cache: bool
     encoder_cache_mib: int = Field(ge=0)
     engine_cache_gib: float = Field(ge=0)

@@ -187,6 +187,8 @@ class Service:
             encoder_cache_mib=runtime.encoder_cache_mib,
             prefix_cache=runtime.prefix_cache,
             batching=runtime.batching,
+            fused_decoder=runtime.fused_decoder,
+            cuda_graphs=runtime.cuda_graphs,
         )
         checkpoint = Checkpoint.open(profile.model.name)
         sizes_bytes = needed_bytes(checkpoint, self.placement, runtime)

@@ -47,10 +47,10 @@ def rounds(prefix_tokens, forced=None):
     ]
 
 
-def load(folder, device, precision, step_tokens):
+def load(folder, device, precision, step_tokens, **switches):
     placement = Placement.resolve("torch", str(device), precision)
     weights = Weights(Checkpoint.open(str(folder)), placement)
-    return load_decoder(weights, POOL_TOKENS, step_tokens, None, ExitStack())
+    return load_decoder(weights, POOL_TOKENS, step_tokens, None, ExitStack(), **switches)
 
 
 def run_steps(decoder, rounds, step_tokens):

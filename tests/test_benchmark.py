@@ -4,8 +4,9 @@ import asyncio
 import json
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,11 +18,13 @@ from magus import MagusError, open_media
 from magus.benchmark import arms, hardware, local, meter, samples, traffic
 from magus.benchmark.workloads import STANDARD_SEARCH, Load, Plan
 from magus.profile import load_profile
+from magus.service import Service
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.native_decoder import NativeDecoderLayers
 from magus_engines.placement import Placement
 from magus_kernels import native
+from magus_runtime import model
 from magus_runtime.index.store import IndexStore
 from tests import tiny, videos
 
@@ -110,6 +113,19 @@ def test_native_is_ablated_against_the_next_best_backend():
     ablated = {each.without: str(each.placement) for each in arms.ablations(arm, "decode")}
     assert ablated["native kernels"] == "onnx cpu int8"
     assert ablated["native kernels and 8-bit weights"] == "onnx cpu fp32"
+
+
+def test_the_gpus_switches_reach_its_decoder(profile, monkeypatch):
+    (arm,) = arms.combinations(load_profile(profile()), ["torch"], [])
+    monkeypatch.setattr(arms, "can_fuse", lambda _: True)
+    ablated = {each.without: each.profile for each in arms.ablations(arm, "decode")}
+    for without, off in [("CUDA graphs", "cuda_graphs"), ("fused decoder", "fused_decoder")]:
+        with (
+            patch.object(model, "load_decoder", wraps=model.load_decoder) as load,
+            closing(Service(ablated[without])) as service,
+        ):
+            service.model()
+        assert [name for name, is_on in load.call_args.kwargs.items() if not is_on] == [off]
 
 
 def test_each_long_video_is_indexed_anew_and_leaves_no_index(bench, index_keys, tmp_path):

@@ -51,8 +51,7 @@ def load_poisoned(checkpoint, device, precision="fp32"):
 
 
 def load_unfused(checkpoint, precision="fp32"):
-    with patch("magus_engines.load.uses_triton", return_value=False):
-        decoder = load(checkpoint, "cpu", precision, STEP_TOKENS)
+    decoder = load(checkpoint, "cpu", precision, STEP_TOKENS, fused_decoder=False)
     assert isinstance(decoder, GraphDecoder)
     return decoder
 
@@ -89,6 +88,14 @@ def causal_step(decoder, start, stop, is_stored=True):
     new_slots = slots[start:] if is_stored else np.full_like(rows, NO_SLOT)
     positions = np.stack([indices, indices // 2, indices % 3 + 5])
     return Step(decoder.embed(indices + 100), positions, new_slots, [group], rows)
+
+
+def test_without_cuda_graphs_none_is_captured(checkpoint, triton_device, graphs):
+    launched = load(checkpoint, triton_device, "fp32", STEP_TOKENS, cuda_graphs=False)
+    got, want = (d.run(causal_step(d, 0, 3)) for d in (launched, load_unfused(checkpoint)))
+    assert isinstance(launched, engine.FusedDecoder)
+    assert not graphs
+    torch.testing.assert_close(got.cpu(), want, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("graph_keys", [engine.GRAPH_KEYS, 4])

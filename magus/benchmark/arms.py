@@ -17,6 +17,7 @@ from magus.benchmark.workloads import Plan
 from magus.profile import Profile
 from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError
+from magus_engines.load import can_fuse
 from magus_engines.placement import Placement
 
 
@@ -78,6 +79,9 @@ def _switches(arm: Arm, workload: str) -> Iterator[tuple[str, str, dict[str, Any
         yield "retrieval", "long_video", {"full_scan": True}
     yield "batching", "runtime", {"batching": False}
     yield "chunked prefill", "runtime", {"step_tokens": arm.profile.runtime.kv_pool_tokens}
+    if can_fuse(arm.placement) and arm.profile.runtime.fused_decoder:
+        yield "CUDA graphs", "runtime", {"cuda_graphs": False}
+        yield "fused decoder", "runtime", {"fused_decoder": False}
     backend, device = arm.placement.backend, arm.placement.device
     if backend == "native":  # it has no other precision
         yield "native kernels", "model", {"backend": "onnx", "precision": "int8"}

@@ -58,6 +58,8 @@ class ModelOptions:
     encoder_cache_mib: int
     prefix_cache: bool
     batching: bool = True
+    fused_decoder: bool = True
+    cuda_graphs: bool = True
 
 
 class LocalModel:
@@ -84,7 +86,13 @@ class LocalModel:
 
         with ExitStack() as resources:
             decoder = load_decoder(
-                weights, options.kv_pool_tokens, options.step_tokens, cache, resources
+                weights,
+                options.kv_pool_tokens,
+                options.step_tokens,
+                cache,
+                resources,
+                fused_decoder=options.fused_decoder,
+                cuda_graphs=options.cuda_graphs,
             )
             if self._processor:
                 towers = {

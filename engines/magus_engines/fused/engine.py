@@ -9,7 +9,7 @@ from torch import Tensor
 
 from magus_engines.decoder import DecoderEngine
 from magus_engines.fused.batch import Layout, split_attention
-from magus_engines.fused.capture import capture
+from magus_engines.fused.capture import Pass, capture
 from magus_engines.fused.layers import run_layers
 from magus_engines.graphs.decoder import Decoder
 from magus_engines.graphs.layers import Weights
@@ -25,12 +25,18 @@ FLASH_TOKENS = 128
 
 
 class FusedDecoder(DecoderEngine):
-    def __init__(self, weights: Weights, pool_tokens: int, step_tokens: int) -> None:
+    def __init__(
+        self, weights: Weights, pool_tokens: int, step_tokens: int, cuda_graphs: bool
+    ) -> None:
         super().__init__(weights, pool_tokens)
-        model, device = Decoder(weights), self.placement.device
+        model = Decoder(weights)
         self._head = model.head
         self._run_layers = partial(run_layers, model, self._pool.unbind())
+        self._graphs = self._capture(step_tokens) if cuda_graphs else []
 
+    def _capture(self, step_tokens: int) -> list[tuple[Layout, Pass]]:
+        """The smallest first."""
+        device = self.placement.device
         sizes = sorted({min(size, step_tokens) for size in GRAPH_TOKENS}, reverse=True)
         layouts = [self._graph_layout(size) for size in sizes]
         # The inputs of all graphs.
@@ -43,7 +49,7 @@ class FusedDecoder(DecoderEngine):
             partial(self._run_layers, self._embeddings[:size], layout.unpack(self._words))
             for size, layout in zip(sizes, layouts, strict=True)
         ]
-        self._graphs = list(zip(layouts, capture(passes, device), strict=True))[::-1]
+        return list(zip(layouts, capture(passes, device), strict=True))[::-1]
 
     @torch.inference_mode()
     def run(self, step: Step) -> Tensor:
