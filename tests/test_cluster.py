@@ -31,6 +31,7 @@ def replicas_under(pid):
     return found
 
 
+@pytest.mark.slow
 def test_media_keeps_to_its_replica_and_a_killed_one_is_replaced(
     profile, photos, tmp_path, monkeypatch
 ):

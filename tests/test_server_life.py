@@ -148,6 +148,7 @@ def test_a_device_fault_or_a_stall_fails_health_and_ends_the_process(profile, fa
         assert (server.process.wait(60), cause in server.log.read_text()) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_soak_and_then_sigterm_drains(profile, monkeypatch, tmp_path, run_magus):
     monkeypatch.setenv("MAGUS_CACHE", str(tmp_path / "cache"))
     path = profile(**{key.replace(".", "__"): value for key, value in soak.PROFILE_KEYS.items()})
