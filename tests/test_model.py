@@ -234,6 +234,25 @@ def test_cancelling_frees_the_kv_and_spares_the_sibling(load):
     assert model.loop.steps_by_size.total() < 100
 
 
+@pytest.mark.parametrize(("next_turn_at", "is_deferred"), [(float("inf"), True), (0.0, False)])
+def test_a_scan_gives_way_until_its_turn_is_due(load, monkeypatch, next_turn_at, is_deferred):
+    monkeypatch.setattr("magus_runtime.loop.next_turn_at", lambda _: next_turn_at)
+    model = load(step_tokens=16)
+    scan, short, executor = model.request(), model.request(), model.loop.executor
+    scan.account.encoded_pieces = 100
+
+    async def run():
+        await asyncio.gather(
+            short.generate(user_prompt(model, "Hi"), 10, ignore_end=True),
+            scan.generate(user_prompt(model, "Look on. " * 100), 1),
+        )
+
+    with patch.object(executor, "run", wraps=executor.run) as steps:
+        asyncio.run(run())
+    served = [{call.account for call in step.args[0].calls} for step in steps.call_args_list]
+    assert (served.count({scan.account, short.account}) <= 1) == is_deferred
+
+
 def test_a_failed_step_is_rolled_back_and_the_loop_goes_on(load, photos):
     model, fresh = load(), load()
     prompt = user_prompt(model, "Hi", photos[:1])
