@@ -138,10 +138,9 @@ def _soak(_: Service, scratch: Path) -> dict[str, Any]:
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
     (profile := scratch / "tiny.toml").write_text("".join(lines))
     with launch.launched("--profile", profile) as server:
-        return soak.soak(server.url, 2000) | {
-            "model": "tiny random SmolVLM",
-            "runs_on": "torch fp32",
-        }
+        figures = soak.soak(server.url, 2000)
+    soak.require_flat(figures["resident_mib_after_each_tenth"])
+    return figures | {"model": "tiny random SmolVLM", "runs_on": "torch fp32"}
 
 
 BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {

@@ -21,6 +21,7 @@ _KINDS = {"chat": 4, "stream": 3, "search": 3, "upload": 2, "disconnect": 2, "ba
 _ZERO_WHEN_IDLE = ("running_requests", "queued_requests", "running_calls", "pinned_tokens")
 _QUESTION = "What is this?"
 _TOLERANCE = 1e-3  # of a confidence, relatively; what else is in a batch moves it by less
+_MAX_GROWTH = 1.05
 
 Answer = tuple[str, float]
 
@@ -38,6 +39,11 @@ def soak(url: str, num_requests: int) -> dict[str, Any]:
         wait_for(lambda: not any(metric(url, f"magus_{name}") for name in _ZERO_WHEN_IDLE))
         resident_mib.append(round(metric(url, "process_resident_memory_bytes") / 2**20))
     return {"outcomes": outcomes, "resident_mib_after_each_tenth": resident_mib}
+
+
+def require_flat(resident_mib: list[int]) -> None:
+    if resident_mib[-1] > _MAX_GROWTH * max(resident_mib[: len(resident_mib) // 2]):
+        raise AssertionError(f"memory still grows in the second half: {resident_mib} MiB")
 
 
 def _picture(seed: int) -> bytes:

@@ -11,9 +11,11 @@ import httpx2
 
 from bench.serving.launch import launched, metric, wait_for
 from magus.benchmark import endpoint
+from magus.benchmark.local import forget_indexes
 from magus.benchmark.traffic import Trial
 from magus.benchmark.workloads import WORKLOADS, Load, Plan
 from magus.profile import load_profile
+from magus_engines.cache import cache_dir
 from magus_runtime.prompt import Message, Prompt
 
 _DECODE_BOUND = Plan(workload="decode", loads=[Load(2, clients=1), Load(16, clients=8)] * 3)
@@ -82,6 +84,7 @@ def beside_long_work(photos: Sequence[Path], video: Path, scratch: Path) -> dict
             if not metric(server.url, "magus_running_requests"):
                 raise SystemExit("the scan ended before the questions did")
         http.delete(f"/v1/files/{id_}")
+    forget_indexes([cache_dir() / "uploads" / id_])  # or the next run would find it
     medians_s = {name: statistics.median(times) for name, times in times_s.items()}
     return {"times_s": times_s, "median_s": medians_s, "frames_scanned_meanwhile": num_scanned}
 
