@@ -185,7 +185,7 @@ class Job:
             is_answer = steps[index].task == "understand"
             if not deliveries or (is_answer and self.order.choices):
                 if isinstance(cause, InputError) and not is_answer and self.settings.task == "auto":
-                    raise InputError(f"{cause} (for text alone, use the task answer)") from cause
+                    raise type(cause)(f"{cause} (for text alone, use the task answer)") from cause
                 raise cause
             what = "answer" if is_answer else steps[index].modality
             self.journal.warn(f"the {what} was skipped: {first_line(cause)}")

@@ -207,10 +207,18 @@ def test_indexing_outlives_a_disconnect_and_a_restart(serve, story, monkeypatch)
 def test_a_failure_to_index_shows_in_the_status(serve, story, tmp_path):
     with serve(long_video__retrieval=tmp_path) as server:
         file = server.client.files.wait_for_processing(upload(server, story).id, poll_interval=0.05)
-        refusal = server.http.post("/v1/ask", json={"question": GREEN, "media": [file.id]}).text
-    assert file.status == "error"
-    for message in file.status_details, refusal:
+        refusal = server.http.post("/v1/ask", json={"question": GREEN, "media": [file.id]})
+    assert (file.status, refusal.status_code) == ("error", 500)
+    for message in file.status_details, refusal.text:
         assert ("<long_video.retrieval>" in message, str(tmp_path) in message) == (True, False)
+
+
+def test_a_broken_generator_is_the_servers_fault(serve, studio_keys, tmp_path, caplog):
+    with serve(**studio_keys | {"image__name": tmp_path}) as server:
+        with pytest.raises(openai.InternalServerError, match=r"image\.name"):
+            server.client.images.generate(prompt="a fox")
+        assert server.chat(**BASE, messages=[user("Hi")]).choices
+    assert str(tmp_path) in caplog.text
 
 
 def test_what_is_generated_can_be_fetched(serve, studio_keys):

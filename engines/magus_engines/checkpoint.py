@@ -14,7 +14,7 @@ from torch import Tensor
 
 from magus_engines.cache import EngineCache, digest_of
 from magus_engines.config import ModelConfig
-from magus_engines.errors import InputError, first_line
+from magus_engines.errors import ModelError, first_line
 from magus_engines.graphs.clip_config import ClipConfig
 
 _INDEX_FILE = "model.safetensors.index.json"
@@ -56,7 +56,7 @@ class CheckpointFiles:
         """The checkpoint, if opening it would download nothing."""
         if (folder := Path(os.path.expanduser(name))).is_dir():
             return cls(name, folder)
-        with suppress(InputError):
+        with suppress(ModelError):
             checkpoint = cls(name, _snapshot(name, cls.setting, _HUB_FILES, local_files_only=True))
             needed = [checkpoint.folder / "tokenizer.json", *checkpoint._weight_files]
             if all(path.exists() for path in needed):  # the download was not cut short
@@ -133,7 +133,7 @@ class CheckpointFiles:
 
     def _stored(self, name: str) -> _Stored:
         if not self.has_tensor(name):
-            raise InputError(f"model {self.name} lacks the weight {name}; use a whole checkpoint")
+            raise ModelError(f"model {self.name} lacks the weight {name}; use a whole checkpoint")
         return self._tensors[name]
 
     def _remembered_digest(self, path: Path, cache: EngineCache) -> str:
@@ -144,9 +144,9 @@ class CheckpointFiles:
 
         return cache.remembered(path, digest, names)
 
-    def damaged(self, file_name: str, error: Exception) -> InputError:
+    def damaged(self, file_name: str, error: Exception) -> ModelError:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)
-        return InputError(
+        return ModelError(
             f"cannot read {file_name} of model {self.name}: {cause}; "
             f"put a whole Hugging Face checkpoint with safetensors weights in {self.folder}"
         )
@@ -180,7 +180,7 @@ def _snapshot(name: str, setting: str, patterns: list[str], local_files_only: bo
             local_files_only=local_files_only,
         )
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
-        raise InputError(
+        raise ModelError(
             f"model {name!r} is not a folder and could not be fetched from the Hugging Face hub "
             f"({first_line(error)}); check {setting} in the profile, and your access to the hub"
         ) from error

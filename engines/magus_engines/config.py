@@ -6,7 +6,7 @@ Checkpoints leave out values that equal Transformers' defaults, so those are rep
 from dataclasses import dataclass
 from typing import Any, Self
 
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 
 _SHARED_DEFAULTS = {
     "hidden_size": 4096,
@@ -219,7 +219,7 @@ class ModelConfig:
                 case _:
                     return cls(DecoderConfig.parse(config, "model."))
         except _UnsupportedError as error:
-            raise InputError(
+            raise ModelError(
                 f"model {name} has an unsupported architecture: {error}; use a SmolVLM2 or "
                 "Qwen2.5-Omni model, or for text alone a Llama or Qwen2 one"
             ) from None

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 from magus_engines.graphs.layers import Weights
 from magus_engines.step import Indices, Step
 from magus_engines.transfer import to_device
@@ -27,7 +27,7 @@ class DecoderEngine(ABC):
             self._pool = torch.empty(shape, dtype=placement.dtype, device=placement.device)
         except RuntimeError as error:
             pool_gib = np.prod(shape, dtype=float) * placement.dtype.itemsize / 2**30
-            raise InputError(
+            raise ModelError(
                 f"no memory for a KV pool of {pool_gib:.1f} GiB; lower runtime.kv_pool_tokens"
             ) from error
         self._pool[:, self._padding_slot] = 0

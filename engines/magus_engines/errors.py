@@ -14,6 +14,10 @@ class InputError(MagusError, ValueError):
     """The fault lies in what the caller gave: a file, a setting, a model or a prompt."""
 
 
+class ModelError(InputError):
+    """A model cannot be had or run as the profile says. A server's clients are not to blame."""
+
+
 def first_line(error: BaseException | str) -> str:
     """Enough of a library's error to quote in ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

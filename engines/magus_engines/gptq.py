@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from magus_engines.checkpoint import Checkpoint, CheckpointFiles
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 
 BLOCK_SIZES = (32, 64, 128)
 ONE_IN_EACH_NIBBLE = 0x11111111
@@ -35,7 +35,7 @@ def require_precision(checkpoint: Checkpoint, precision: str) -> None:
     settings = checkpoint.json("config.json").get("quantization_config")
     if settings is None:
         if precision == "int4":
-            raise InputError(
+            raise ModelError(
                 f"int4 needs calibrated weights, and model {checkpoint.name} has none; "
                 "name a 4-bit GPTQ checkpoint, or set the precision to int8"
             )
@@ -43,12 +43,12 @@ def require_precision(checkpoint: Checkpoint, precision: str) -> None:
     method, bits, block = map(settings.get, ("quant_method", "bits", "group_size"))
     is_plain = _format(checkpoint) in ("gptq", "gptq_v2")
     if (method, bits) != ("gptq", 4) or block not in BLOCK_SIZES or not is_plain:
-        raise InputError(
+        raise ModelError(
             f"model {checkpoint.name} has an unsupported quantization ({method}, {bits} bits, "
             f"groups of {block}); use its original, or 4-bit GPTQ with groups of 32, 64 or 128"
         )
     if precision != "int4":
-        raise InputError(f"model {checkpoint.name} has 4-bit weights; set the precision to int4")
+        raise ModelError(f"model {checkpoint.name} has 4-bit weights; set the precision to int4")
 
 
 def read_int4(checkpoint: CheckpointFiles, names: list[str]) -> Int4Weight:
@@ -64,7 +64,7 @@ def read_int4(checkpoint: CheckpointFiles, names: list[str]) -> Int4Weight:
     blocks = [checkpoint.tensor(f"{name}.g_idx") for name in names]
     sizes = blocks[0].bincount()
     if any(not torch.equal(other, blocks[0]) for other in blocks) or (sizes != sizes[0]).any():
-        raise InputError(
+        raise ModelError(
             f"model {checkpoint.name} groups the inputs of {names[0]} unevenly, or unlike the "
             "projections beside it; use a checkpoint whose group size divides its widths"
         )

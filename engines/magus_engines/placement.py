@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 from magus_kernels.native import instruction_sets
 
 _FLOAT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -65,7 +65,7 @@ class Placement:
             faster = ("native", "onnx") if where.type == "cpu" else ()
             backend = next((b for b in faster if not _OBSTACLES[b](where, precision)), "torch")
         elif backend != "torch" and (obstacle := _OBSTACLES[backend](where, precision)):
-            raise InputError(f"the {backend} backend {obstacle}, or use the torch backend")
+            raise ModelError(f"the {backend} backend {obstacle}, or use the torch backend")
 
         if precision == "auto" and backend == "native":
             precision = "int8"
@@ -80,7 +80,7 @@ class Placement:
         """For exporting graphs on a CPU, to run on a GPU that is not here."""
         precisions = _TENSORRT_PRECISIONS if backend == "tensorrt" else _ONNX_PRECISIONS["cuda"]
         if precision not in ("auto", *precisions):
-            raise InputError(
+            raise ModelError(
                 f"the {backend} backend cannot run {precision} on a GPU; "
                 f"set the precision to {' or '.join(precisions)}"
             )
@@ -97,7 +97,7 @@ def _existing_device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     known = ["cpu", *(["cuda", *gpus] if gpus else [])]
     if name not in known:
-        raise InputError(f"torch finds no device {name!r} here; use one of: {', '.join(known)}")
+        raise ModelError(f"torch finds no device {name!r} here; use one of: {', '.join(known)}")
     return torch.device(name)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from magus_engines.errors import InputError, MagusError, first_line, lack_of_room
+from magus_engines.errors import MagusError, ModelError, first_line, lack_of_room
 
 # Loading and exporting both patch torch for the whole process while they run.
 _lock = threading.RLock()
@@ -21,7 +21,7 @@ def loading(name: str, setting: str) -> Iterator[None]:
 @contextmanager
 def explained(name: str, setting: str) -> Iterator[None]:
     if Path(name).is_absolute() and not Path(name).exists():  # or the hub would be asked for it
-        raise InputError(
+        raise ModelError(
             f"cannot load {name} (there is no such folder); "
             f"check {setting} in the profile, or export the bundle with that model"
         )
@@ -32,7 +32,7 @@ def explained(name: str, setting: str) -> Iterator[None]:
     except Exception as error:  # the libraries' errors share no other base
         if cause := lack_of_room(error):
             raise MagusError(f"cannot store {name}: {cause}; free some space") from error
-        raise InputError(
+        raise ModelError(
             f"cannot load {name} ({first_line(error)[:200]}); "
             f"check {setting} in the profile, and for a hub model your access to the hub"
         ) from error

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from magus_engines.errors import InputError, MagusError, is_out_of_memory, lack_of_room
+from magus_engines.errors import InputError, MagusError, ModelError, is_out_of_memory, lack_of_room
 from magus_runtime.player import PromptTooLongError, RemoteError
 
 log = logging.getLogger("magus")
@@ -69,7 +69,7 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(507, "the server's disk is full; delete some files")
     if isinstance(error, PromptTooLongError):
         return ApiError(400, message, "context_length_exceeded")
-    if isinstance(error, InputError):
+    if isinstance(error, InputError) and not isinstance(error, ModelError):
         return ApiError(400, message)
     log.error("a request failed", exc_info=error)
     if is_out_of_memory(error):

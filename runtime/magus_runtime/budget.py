@@ -9,7 +9,7 @@ import torch
 
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.config import DecoderConfig
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 from magus_engines.graphs.linear import INT8_BLOCK
 from magus_engines.placement import Placement
 
@@ -41,7 +41,7 @@ class MemoryBudget:
         claims = {**sizes_bytes, **self._claims}
         if (total_bytes := sum(claims.values())) > self._limit_bytes:
             parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in claims.items())
-            raise InputError(
+            raise ModelError(
                 f"the profile needs {total_bytes / GIB:.2f} GiB ({parts}), but {self._source} "
                 f"{self._limit_bytes / GIB:.2f} GiB; lower model.precision or "
                 "runtime.kv_pool_tokens, or use a smaller model"

@@ -14,7 +14,7 @@ from typing import Any
 import openai
 from openai.types.chat import ChatCompletion, ChatCompletionTokenLogprob
 
-from magus_engines.errors import InputError, first_line
+from magus_engines.errors import ModelError, first_line
 from magus_runtime.calls import Account, Choice, Generation
 from magus_runtime.player import NoChoiceError, PromptTooLongError, RemoteError
 from magus_runtime.prompt import Part, Prompt
@@ -43,9 +43,9 @@ class Endpoint:
     def api_key(self) -> str:
         """Never the client's default, which would send OpenAI's key to whoever this is."""
         if not (key := os.environ.get(self.api_key_env) if self.api_key_env else "none"):
-            raise InputError(f"remote.{self.name} needs a key; set the variable {self.api_key_env}")
+            raise ModelError(f"remote.{self.name} needs a key; set the variable {self.api_key_env}")
         if not re.fullmatch(r"[ -~]+", key := key.strip()):
-            raise InputError(f"{self.api_key_env} is blank or not plain ASCII; copy the key again")
+            raise ModelError(f"{self.api_key_env} is blank or not plain ASCII; copy the key again")
         return key
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from magus_engines.errors import InputError, MagusError
+from magus_engines.errors import MagusError, ModelError
 from magus_runtime.budget import MemoryBudget
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Shelf:
     def _claim_or_make_room(self, sizes_bytes: Mapping[str, int], resources: ExitStack) -> bool:
         try:
             resources.enter_context(self._budget.claim(sizes_bytes))
-        except InputError:
+        except ModelError:
             if not self._entries:
                 raise
             if idle := self._idle():

@@ -60,7 +60,7 @@ class Synthesizer:
         self._is_closed = True
 
     async def estimate(self, modality: str) -> Estimate:
-        """Downloads nothing. Raises `InputError` for a generator that cannot be found."""
+        """Downloads nothing. Raises `ModelError` for a generator that cannot be found."""
         return await asyncio.to_thread(self._estimate, self._recipes[modality])
 
     async def synthesize(

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from importlib import import_module
 
 from magus_engines.cache import EngineCache
-from magus_engines.errors import InputError, first_line
+from magus_engines.errors import ModelError, first_line
 from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.placement import INSTALL_TENSORRT, tensorrt_module_name
 
@@ -28,7 +28,7 @@ def load_graph(spec: GraphSpec, cache: EngineCache, resources: ExitStack) -> Gra
     try:
         trt = import_module(tensorrt_module_name() or "tensorrt")
     except ImportError as error:  # the bindings without their libraries
-        raise InputError(
+        raise ModelError(
             f"cannot import TensorRT ({first_line(error)}); {INSTALL_TENSORRT}"
         ) from error
     return load_tensorrt(trt, spec, cache, resources)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from magus_engines import config, export, graphs
 from magus_engines.cache import EngineCache, digest_of, file_digest
-from magus_engines.errors import InputError, MagusError, first_line
+from magus_engines.errors import MagusError, ModelError, first_line
 from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.progress import progress_bar
 
@@ -64,7 +64,7 @@ def load_engine(
     entry = resources.enter_context(cache.use(key, build))
     try:
         return load(entry)
-    except InputError:  # no other engine would help
+    except ModelError:  # no other engine would help
         raise
     except Exception as error:  # onnxruntime's errors share no other base
         raise MagusError(

@@ -12,7 +12,7 @@ from torch import Tensor
 from magus_engines.backends.building import GRAPH_FILE, load_engine
 from magus_engines.backends.stream import EngineStream
 from magus_engines.cache import EngineCache
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.placement import INSTALL_ONNX_GPU
 
@@ -85,7 +85,7 @@ class BoundOnnxGraph:
                 path, _session_options(), [provider], [options]
             )
         if provider not in self._session.get_providers():  # it takes the CPU without an error
-            raise InputError(
+            raise ModelError(
                 f"onnxruntime could not start its CUDA provider on {device}; {INSTALL_ONNX_GPU}, "
                 "or use the torch backend"
             )

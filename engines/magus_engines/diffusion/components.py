@@ -20,7 +20,7 @@ from magus_engines.backends import load_graph
 from magus_engines.cache import EngineCache, digest_of, file_digest
 from magus_engines.diffusion.recipe import FP32_COMPONENTS, MAX_SAMPLES
 from magus_engines.diffusion.repository import Repository
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 from magus_engines.graphs.spec import AxisSizes, Graph, GraphSpec
 from magus_engines.placement import Placement
 from magus_engines.pretrained import loading
@@ -51,7 +51,7 @@ class Component:
             folder, dtype=self.placement.dtype, output_loading_info=True
         )
         if missing := report["missing_keys"]:  # the libraries would leave them random
-            raise InputError(f"{folder} lacks the weight {min(missing)}; use a whole checkpoint")
+            raise ModelError(f"{folder} lacks the weight {min(missing)}; use a whole checkpoint")
         return model.to(self.placement.device).eval().requires_grad_(False)
 
     def outline(self) -> Any:

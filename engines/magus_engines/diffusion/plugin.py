@@ -10,7 +10,7 @@ import numpy as np
 from magus_engines.diffusion.components import Components
 from magus_engines.diffusion.recipe import Batch, Recipe, Samples
 from magus_engines.diffusion.stable_diffusion import steps_from_picture
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 
 _OUTPUT_FIELDS = {"image": "images", "video": "frames", "audio": "audios"}
 
@@ -66,7 +66,7 @@ def _array_of(output: Any, recipe: Recipe) -> np.ndarray:
     if recipe.modality == "image" and field not in output:
         field = "frames"  # a video of one frame
     if field not in output:
-        raise InputError(f"{recipe.name} makes no {recipe.modality}; change {recipe.setting}")
+        raise ModelError(f"{recipe.name} makes no {recipe.modality}; change {recipe.setting}")
     array = np.asarray(output[field][0], np.float32)
     if recipe.modality == "audio":
         return np.atleast_2d(array).mean(axis=0)

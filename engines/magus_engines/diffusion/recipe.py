@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 
 MAX_SAMPLES = 4  # in one batch
 # Half precision can overflow in these, and they run only once a sample.
@@ -37,11 +37,11 @@ class Recipe:
 
     def require_modality(self, *modalities: str) -> None:
         if self.modality not in modalities:
-            raise InputError(f"{self.name} makes no {self.modality}; change {self.setting}")
+            raise ModelError(f"{self.name} makes no {self.modality}; change {self.setting}")
 
     def require_sides(self, multiple_px: int) -> None:
         if self.width % multiple_px or self.height % multiple_px:
-            raise InputError(
+            raise ModelError(
                 f"{self.name} cannot make {self.width} by {self.height} pixels; set "
                 f"{self.modality}.width and {self.modality}.height to multiples of {multiple_px}"
             )

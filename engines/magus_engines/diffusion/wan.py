@@ -15,7 +15,7 @@ from magus_engines.diffusion.recipe import Batch, Samples
 from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.sampling import Sampler
 from magus_engines.diffusion.wan_vae import WanVae
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 from magus_engines.graphs.spec import Graph
 
 _TEXT_TOKENS = 512
@@ -71,7 +71,7 @@ class Wan:
         recipe.require_modality("image", "video")
         recipe.require_sides(vae.latent_px * self._config.patch_size[1])
         if (recipe.frames - 1) % vae.latent_frames:
-            raise InputError(
+            raise ModelError(
                 f"{recipe.name} cannot make {recipe.frames} frames; "
                 f"set video.frames to one more than a multiple of {vae.latent_frames}"
             )

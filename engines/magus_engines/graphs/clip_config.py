@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from magus_engines.errors import InputError
+from magus_engines.errors import ModelError
 
 _CLIP = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
@@ -36,7 +36,7 @@ class ClipConfig:
     @classmethod
     def parse(cls, name: str, config: dict[str, Any]) -> Self:
         if (family := config.get("model_type")) not in _DEFAULTS:
-            raise InputError(
+            raise ModelError(
                 f"model {name} is {family!r}; set long_video.retrieval to a CLIP or SigLIP model"
             )
         frame = _DEFAULTS[family][0] | (config.get("vision_config") or {})
