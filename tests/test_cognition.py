@@ -86,6 +86,30 @@ def test_the_reflector_drops_and_adds_steps_within_its_bound():
     assert [step[1] for step in plan(model, text)] == ["image", "video"]
 
 
+def test_the_gate_decides_whether_a_whole_question_is_a_wish():
+    model = Scripted({"What": "text", "Draw": "image", "hear": "audio"}, {"What": "video"})
+    assert [
+        step[:2] for step in plan(model, "What film is it? Draw its hero. May I hear him?")
+    ] == [
+        ("understand", "text"),
+        ("generate", "image"),
+        ("generate", "audio"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "indexes"),
+    [
+        ("Who is it? Draw him. Is he tall?", [0, 2]),
+        ("Draw him\nis he tall?\n", [1]),
+        ("これは何\uff1f描いて。", [0]),
+        ("Can you film a wood with birdsong?", []),
+    ],
+)
+def test_the_end_of_a_question_is_not_a_whole_one(text, indexes):
+    assert phrases.whole_questions(phrases.split(text)) == indexes
+
+
 def test_choices_get_their_answer_whatever_the_plan():
     steps = plan(Scripted({"Draw": "image"}), "Draw it", ["image"], is_closed=True)
     assert [step[0] for step in steps] == ["generate", "understand"]

@@ -152,6 +152,18 @@ def test_a_question_mark_does_not_decide_the_plan(default, text, inputs, media):
     assert planning.accuracy(default, [row])["strict"] == 1
 
 
+def test_a_question_before_a_wish_is_answered(house):
+    wishes = {
+        "What bird is this? Then draw it in winter and give me its song": ["image", "audio"],
+        "What song is this? Design an album cover for it": ["image"],
+        "What car is this? Make a video of it driving": ["video"],
+    }
+    with Magus(device="cpu") as magus:
+        for text, media in wishes.items():
+            answer, *made = magus.ask(text, house, plan_only=True).plan
+            assert (answer.task, [step.modality for step in made]) == ("understand", media), text
+
+
 @pytest.mark.slow
 def test_a_matching_description_outscores_another(default, shared_data):
     photos = judging.described(shared_data / "data")["image"][:3]

@@ -46,9 +46,10 @@ async def make_plan(
 
     phrases = phrasing.split(text)
     proposed = await _propose(planner, phrases)
-    labels = _decide(proposed)
+    questions = await _plain_questions(planner, phrases)
+    labels = _decide(proposed, questions)
     for _ in range(max_revisions):
-        revised = _decide((proposed + await _reflect(planner, phrases, labels)) / 2)
+        revised = _decide((proposed + await _reflect(planner, phrases, labels)) / 2, questions)
         if revised == labels:
             break
         labels = revised
@@ -65,6 +66,13 @@ async def _wants_media(model: Player, text: str) -> bool:
     prompt = labelling(roles.GATE, labelled(roles.GATE_EXAMPLES), text)
     beliefs = await pick(model, prompt, ["tell", "make"])
     return beliefs is not None and beliefs[1] > _GATE_BELIEF
+
+
+async def _plain_questions(model: Player, phrases: Sequence[str]) -> set[int]:
+    """The gate judges these: the Planner takes "What song is this?" for a wish to hear one."""
+    indexes = phrasing.whole_questions(phrases)
+    wishes = await together(_wants_media(model, phrases[index]) for index in indexes)
+    return {index for index, is_wish in zip(indexes, wishes, strict=True) if not is_wish}
 
 
 async def _perceive(model: Player, text: str, parts: Sequence[Part]) -> str:
@@ -94,10 +102,11 @@ async def _believe(model: Player, prompts: Sequence[Prompt]) -> Beliefs:
     return np.array([belief or [0.0] * len(roles.LABELS) for belief in beliefs])
 
 
-def _decide(beliefs: Beliefs) -> list[str]:
+def _decide(beliefs: Beliefs, questions: set[int]) -> list[str]:
     def label(text: float, *media: float) -> str:
         if max(media) > _MEDIUM_BELIEF:
             return MEDIA[media.index(max(media))]
         return "text" if text > _TEXT_BELIEF else "nothing"
 
-    return [label(*row[:-1]) for row in beliefs.tolist()]
+    rows = enumerate(beliefs.tolist())
+    return ["text" if index in questions else label(*row[:-1]) for index, row in rows]

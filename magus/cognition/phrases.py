@@ -1,10 +1,13 @@
 """Cutting a request where one wish may end and another begin. The agents judge what each means."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 
 MAX_PHRASES = 16
 
+_QUESTION_MARKS = ("?", "\uff1f")
+_SENTENCE_ENDS = (*_QUESTION_MARKS, ".", "!", "\n", "。", "\uff01")
 _JOINING_WORDS = r"(?:and|then|plus|but|also|along with|with|without|including)\b"
 _QUOTATION_OR_BOUNDARY = re.compile(
     rf'"[^"\n]*"|“[^“”\n]*”|(?P<boundary>[.?!;:,]\s+|\n\s*|[。\uff1f\uff01\uff0c]|\s(?={_JOINING_WORDS}))',
@@ -26,6 +29,15 @@ def split(text: str) -> list[str]:
     if len(cuts) > MAX_PHRASES:
         cuts = cuts[: MAX_PHRASES // 2] + cuts[-MAX_PHRASES // 2 :]
     return [text[start:stop] for start, stop in pairwise([*cuts, len(text)])]
+
+
+def whole_questions(phrases: Sequence[str]) -> list[int]:
+    """The indexes of the phrases that are a question from its first word to its mark."""
+    return [
+        index
+        for index, (before, phrase) in enumerate(pairwise([".", *phrases]))
+        if before.rstrip(" ").endswith(_SENTENCE_ENDS) and phrase.rstrip().endswith(_QUESTION_MARKS)
+    ]
 
 
 def _says_something(text: str) -> bool:

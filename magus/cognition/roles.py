@@ -91,6 +91,7 @@ REFLECTOR_EXAMPLES = (
     (("Who is singing in this recording?", "text"), ("Then animate the singer", "video")),
     (("Compose a waltz", "audio"), ("and describe it.", "text"), ("Skip the video", "nothing")),
     (("Describe the image", "text"),),
+    (("What tree is this?", "text"), ("Then sketch it in autumn", "image")),
     (("Show me a tiger", "image"), ("make it walk", "video"), ("and add a growl", "audio")),
     (("Generate three ideas for a party", "text"),),
     (
