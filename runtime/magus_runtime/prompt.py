@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from magus_engines.checkpoint import Checkpoint
-from magus_engines.errors import InputError
+from magus_engines.errors import InputError, ModelError
 from magus_engines.step import Indices
 from magus_runtime.pieces import Media, Span
 
@@ -169,7 +169,7 @@ def _chat_template(checkpoint: Checkpoint, tokenizer_settings: dict[str, Any]) -
         return checkpoint.json("chat_template.json")["chat_template"]
     if isinstance(template := tokenizer_settings.get("chat_template"), str):
         return template
-    raise InputError(f"model {checkpoint.name} has no chat template; use an instruction-tuned one")
+    raise ModelError(f"model {checkpoint.name} has no chat template; use an instruction-tuned one")
 
 
 def _template_environment() -> ImmutableSandboxedEnvironment:
