@@ -146,6 +146,13 @@ class RuntimeSettings(_Section):
     batching: bool
     fused_decoder: bool = True
     cuda_graphs: bool = True
+    piecewise_graphs: bool = True
+    tower_graphs: bool = True
+    cascade_attention: bool = True
+    overlap_scheduling: bool = True
+    batched_sampling: bool = True
+    stream_priority: bool = True
+    repack_on_device: bool = True
     prefix_cache: bool
     encoder_cache_mib: int = Field(ge=0)
     engine_cache_gib: float = Field(ge=0)

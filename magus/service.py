@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -139,6 +140,7 @@ class Service:
 
         with journal.paused():
             model, perception, synthesizer = self.models()
+            journal.warn(*model.warnings)
             if settings.task == "auto" and not self._can_plan and "planner" not in model.remotes:
                 run_blocking(cognition.warm_up(model.request()))
                 self._can_plan = True
@@ -156,7 +158,9 @@ class Service:
         paths: list[MediaPath] = [*reading.files_of(turns)]
         kinds = self._kinds(paths)
         footage = self._open(paths, kinds, encoding or self.profile.search.encoding, math.inf)
-        percepts = reading.perceive(paths, kinds, footage, self.models().perception, journal)
+        model, perception, _ = self.models()
+        journal.warn(*model.warnings)
+        percepts = reading.perceive(paths, kinds, footage, perception, journal)
         return Prompt(reading.messages_of(turns, percepts))
 
     def _kinds(self, paths: list[MediaPath]) -> list[str]:
@@ -179,17 +183,8 @@ class Service:
 
     def _load(self) -> Models:
         profile, runtime, shelf = self.profile, self.profile.runtime, self._shelf
-        options = ModelOptions(
-            image_tokens=profile.model.image_tokens,
-            media_tokens=profile.model.media_tokens,
-            kv_pool_tokens=runtime.kv_pool_tokens,
-            step_tokens=runtime.step_tokens,
-            encoder_cache_mib=runtime.encoder_cache_mib,
-            prefix_cache=runtime.prefix_cache,
-            batching=runtime.batching,
-            fused_decoder=runtime.fused_decoder,
-            cuda_graphs=runtime.cuda_graphs,
-        )
+        keys = dict(profile.model) | dict(runtime)
+        options = ModelOptions(**{field.name: keys[field.name] for field in fields(ModelOptions)})
         checkpoint = Checkpoint.open(profile.model.name)
         sizes_bytes = needed_bytes(checkpoint, self.placement, runtime)
         with ExitStack() as resources:

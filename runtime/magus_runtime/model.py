@@ -60,6 +60,14 @@ class ModelOptions:
     batching: bool = True
     fused_decoder: bool = True
     cuda_graphs: bool = True
+    piecewise_graphs: bool = True
+    tower_graphs: bool = True
+    cascade_attention: bool = True
+    overlap_scheduling: bool = True
+    batched_sampling: bool = True
+    stream_priority: bool = True
+    repack_on_device: bool = True
+    backend: str = "auto"
 
 
 class LocalModel:
@@ -80,6 +88,7 @@ class LocalModel:
         self.tokenizer = ChatTokenizer(checkpoint)
         self.constraints = Constraints(self.tokenizer, self.config.decoder.vocab_size)
         self.backends = {"decoder": str(placement)}
+        self.warnings: list[str] = []  # for every result
         self._processor = load_processor(checkpoint, self.tokenizer, options.image_tokens)
         encoder = None
         weights = Weights(checkpoint, placement)
