@@ -1,0 +1,182 @@
+"""Each Triton kernel on a device, against its twin on the CPU.
+
+An entry of `KERNELS` returns the relative error of the kernel's worst row, which is never NaN.
+Shapes are small and end inside a block. The twin gets the same numbers, widened to float32.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from magus_kernels.attention import Work, attend, attend_torch
+from magus_kernels.attention_plan import Tiling, plan_work
+from magus_kernels.confidence import NO_MASK, NO_TOKEN, Picks, pick_tokens, pick_tokens_torch
+from magus_kernels.dispatch import uses_triton
+from magus_kernels.norm import add_rms_norm, add_rms_norm_torch
+from magus_kernels.quantized_matmul import (
+    int4_matmul,
+    int4_matmul_torch,
+    int8_matmul,
+    int8_matmul_torch,
+)
+from magus_kernels.rotary import rotate_and_store, rotate_and_store_torch
+from magus_kernels.segment_similarity import segment_similarity, segment_similarity_torch
+from magus_kernels.swiglu import swiglu, swiglu_torch
+
+TOLERANCE = 2**-6  # two units in the last place of bf16
+
+_HEADS, _KV_HEADS, _HEAD_SIZE = 14, 2, 128  # seven heads to a KV head, as in Qwen2.5's 7B
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """Of the worst row, so that one wrong token does not drown among the right ones."""
+    if got.shape != want.shape:
+        return math.inf
+    got, want = got.cpu().double(), want.double()
+    errors = (got - want).norm(dim=-1) / want.norm(dim=-1).clamp_min(1e-30)
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+class _Inputs:
+    """Seeded tensors on the CPU, whatever torch's defaults are, and their copies on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        if not uses_triton(device):  # the twin would be compared with itself
+            raise ValueError(f"Triton's kernels do not run on {device}")
+        self.device, self.rng = device, np.random.default_rng(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.from_numpy(self.rng.standard_normal(shape)).to(dtype)
+
+    def integers(self, stop: int, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        return torch.from_numpy(self.rng.integers(stop, size=shape)).to(dtype)
+
+    def send(self, *tensors: Tensor) -> list[Tensor]:
+        return [tensor.to(self.device, copy=True) for tensor in tensors]
+
+
+def _confidence(device: torch.device) -> float:
+    """A best, a sampled and a given token, then the first two again under a mask."""
+    inputs, vocab_size = _Inputs(device), 9001
+    logits = 2 * inputs.normal(3, vocab_size)
+    logits[2, -1] = 9
+    picks = Picks(
+        rows=torch.tensor([2, 0, 1, 1, 2], dtype=torch.int32),
+        given=torch.tensor([NO_TOKEN, NO_TOKEN, 4100, NO_TOKEN, NO_TOKEN], dtype=torch.int32),
+        temperatures=torch.tensor([0, 2, 0, 0, 3], dtype=torch.float32),
+        seeds=inputs.integers(2**62, 5, dtype=torch.int64),
+        mask_rows=torch.tensor([NO_MASK, NO_MASK, NO_MASK, 1, 0], dtype=torch.int32),
+        masks=inputs.integers(2**32, 2, -(-vocab_size // 32), dtype=torch.int32),
+    )
+    tokens, log_probabilities = pick_tokens(*inputs.send(logits), Picks(*inputs.send(*picks)))
+    want_tokens, want = pick_tokens_torch(logits, picks)
+    if not torch.equal(tokens.cpu(), want_tokens):
+        return math.inf
+    return relative_error(log_probabilities.exp()[:, None], want.exp()[:, None])
+
+
+def _add_rms_norm(device: torch.device) -> float:
+    inputs, eps = _Inputs(device), 0.25
+    x, residual, weight = inputs.normal(3, 960), inputs.normal(3, 960), inputs.normal(960)
+    sent_x, sent_residual, sent_weight = inputs.send(x, residual, weight)
+    got = [add_rms_norm(sent_x, added, sent_weight, eps) for added in (None, sent_residual)]
+    want = [add_rms_norm_torch(x.float(), added, weight.float(), eps) for added in (None, residual)]
+    return relative_error(torch.cat([*got[0], *got[1]]), torch.cat([*want[0], *want[1]]))
+
+
+def _rotate_and_store(device: torch.device) -> float:
+    inputs = _Inputs(device)
+    qkv = inputs.normal(3, _HEADS + 2 * _KV_HEADS, _HEAD_SIZE)
+    pools = inputs.normal(2, 7, _KV_HEADS, _HEAD_SIZE)
+    angles = 3 * inputs.normal(3, _HEAD_SIZE // 2, dtype=torch.float32)
+    places = angles.cos(), angles.sin(), torch.tensor([6, 0, 3], dtype=torch.int32)
+    got_qkv, got_pools, cos, sin, slots = inputs.send(qkv, pools, *places)
+    rotate_and_store(got_qkv, cos, sin, slots, got_pools[0], got_pools[1])
+    qkv, pools = qkv.float(), pools.float()
+    rotate_and_store_torch(qkv, *places, pools[0], pools[1])
+    return max(relative_error(got_qkv, qkv), relative_error(got_pools, pools))
+
+
+def _swiglu(device: torch.device) -> float:
+    inputs = _Inputs(device)
+    gate_up = 3 * inputs.normal(3, 2 * 1100)
+    return relative_error(swiglu(*inputs.send(gate_up)), swiglu_torch(gate_up.float()))
+
+
+def _quantized_matmul(device: torch.device, bits: int, rows: int) -> float:
+    inputs, outputs, blocks = _Inputs(device), 70, 9  # enough blocks to be split between programs
+    # Triton's interpreter cannot multiply bf16.
+    dtype = torch.float16 if device.type == "cpu" else torch.bfloat16
+    scales = (1 + inputs.integers(256, outputs, blocks, dtype=torch.float32) / 128) / 2**bits
+    if bits == 8:
+        x, codes = (
+            inputs.normal(rows, 1100, dtype=dtype),
+            inputs.integers(256, outputs, blocks, 128),
+        )
+        got = int8_matmul(*inputs.send(x, codes, scales))
+        return relative_error(got, int8_matmul_torch(x.float(), codes, scales))
+    x, codes = inputs.normal(rows, 1152, dtype=dtype), inputs.integers(256, outputs, blocks, 64)
+    zeros = inputs.integers(16, outputs, blocks)
+    got = int4_matmul(*inputs.send(x, codes, scales, zeros))
+    return relative_error(got, int4_matmul_torch(x.float(), codes, scales, zeros))
+
+
+def _segment_similarity(device: torch.device) -> float:
+    inputs, num_segments = _Inputs(device), 5
+    queries, frames = (inputs.normal(count, 200, dtype=torch.float16) for count in (3, 70))
+    queries[0], frames = -queries[0].abs(), frames.abs()  # an atomic maximum of negative floats
+    ids = torch.repeat_interleave(torch.tensor([1, 3, 55, 10, 1])).int()
+    sent_queries, sent_frames, sent_ids = inputs.send(queries, frames, ids)
+    got = segment_similarity(sent_queries, sent_frames, sent_ids, num_segments)
+    return relative_error(got, segment_similarity_torch(queries, frames, ids, num_segments))
+
+
+def _attention(device: torch.device) -> float:
+    """Siblings on scattered slots. The reference reads their paths, so the plan is checked too."""
+    inputs, siblings, prefix_slots = _Inputs(device), 5, 131
+    slots = inputs.rng.permutation(200).astype(np.int32)
+    prefix = slots[:prefix_slots]
+    tails = [slots[prefix_slots + 9 * i :][: 1 + 2 * i] for i in range(siblings)]
+    qkv = 2 * inputs.normal(siblings, _HEADS + 2 * _KV_HEADS, _HEAD_SIZE)
+    pools = inputs.normal(2, len(slots), _KV_HEADS, _HEAD_SIZE)
+
+    tiling = Tiling.choose(siblings, _HEADS, _KV_HEADS, qkv.dtype, device)
+    work = Work(*inputs.send(*map(torch.from_numpy, _plan_siblings(prefix, tails, tiling))))
+    sent_qkv, sent_pools = inputs.send(qkv, pools)
+    got = attend(sent_qkv[:, :_HEADS], sent_pools[0], sent_pools[1], work)
+
+    want = []
+    for queries, tail in zip(qkv[:, None, :_HEADS].float(), tails, strict=True):
+        path = torch.from_numpy(np.concatenate([prefix, tail]))
+        alone = Work(
+            items=torch.tensor([[0, len(path), 0]]),
+            parts=torch.tensor([[0, 1, 0]]),
+            keys=torch.stack([path, torch.ones_like(path)], dim=1),
+        )
+        want.append(attend_torch(queries, pools[0], pools[1], alone))
+    return relative_error(got, torch.cat(want))
+
+
+def _plan_siblings(prefix: np.ndarray, tails: list[np.ndarray], tiling: Tiling) -> Work[np.ndarray]:
+    """Token i sees the slots of `prefix` and of `tails[i]`."""
+    tokens, slots = np.arange(len(tails), dtype=np.int32), np.concatenate([prefix, *tails])
+    mask = np.stack([np.isin(slots, [*prefix, *tail]) for tail in tails])
+    return plan_work([(tokens, slots, mask)], len(tokens), tiling)
+
+
+KERNELS: dict[str, Callable[[torch.device], float]] = {
+    "confidence": _confidence,
+    "add_rms_norm": _add_rms_norm,
+    "rotate_and_store": _rotate_and_store,
+    "swiglu": _swiglu,
+    "int8_matmul_few_rows": partial(_quantized_matmul, bits=8, rows=19),
+    "int8_matmul_many_rows": partial(_quantized_matmul, bits=8, rows=67),
+    "int4_matmul_few_rows": partial(_quantized_matmul, bits=4, rows=19),
+    "int4_matmul_many_rows": partial(_quantized_matmul, bits=4, rows=67),
+    "segment_similarity": _segment_similarity,
+    "attention": _attention,
+}
