@@ -206,3 +206,26 @@ def triton_device(monkeypatch):
         return torch.device("cuda")
     monkeypatch.setattr("magus_kernels.dispatch.TRITON_DEVICE_TYPES", {"cpu"})
     return torch.device("cpu")
+
+
+def _fake_card(twins):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("Triton compiles for the real card here")
+    from tests.fake_cuda import installed
+
+    with installed(twins) as card:
+        yield card
+    assert card.races == []
+
+
+@pytest.fixture
+def fake_cuda():
+    """A card that computes on the CPU, with Triton's kernels in the interpreter."""
+    yield from _fake_card(twins=False)
+
+
+@pytest.fixture
+def fast_cuda():
+    """As `fake_cuda`, with each kernel's torch twin in its place."""
+    yield from _fake_card(twins=True)
