@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from magus_kernels.attention_prefill import attend_causally
 from magus_kernels.rotary import rotate_and_store
 from magus_kernels.swiglu import swiglu, swiglu_torch
 
@@ -77,6 +78,13 @@ def test_tensors_and_modules_are_where_they_were_put(x):
 def test_mixed_devices_raise(x, mix):
     with pytest.raises(RuntimeError, match="same device"):
         mix(x)
+
+
+def test_batch_norm_and_a_causal_bias_work_on_the_card(card):
+    norm, x = nn.BatchNorm1d(3).eval(), torch.randn(5, 3, 16)
+    want = attend_causally(norm(x)[:2], x, x)
+    x = x.cuda()
+    torch.testing.assert_close(attend_causally(norm.cuda()(x)[:2], x, x).cpu(), want)
 
 
 def test_what_only_the_host_can_do_is_refused(x):
@@ -281,3 +289,4 @@ def test_nothing_is_left_once_the_card_is_gone():
             x = thread.submit(torch.ones, 1, device="cuda").result()
         assert thread.submit(lambda: (x + torch.ones(1)).device.type).result() == "cpu"
     assert torch.cuda.is_available() == was_available
+    assert attend_causally(*[torch.ones(2, 1, 16)] * 3).is_cpu

@@ -2,7 +2,7 @@
 
 It keeps CUDA's rules and takes the worst case that they allow: what the device may not have
 written yet holds poison. It knows nothing of speed, of cuBLAS's rounding or of running out of
-memory, and it does not notice that a graph's input was freed.
+memory, it does not notice that a graph's input was freed, and `torch.compile` does nothing on it.
 
 card.py       streams, events, and the record of what ran and who waited
 tensors.py    which tensors are on the card, and what each operator may do with them
@@ -17,9 +17,10 @@ from unittest.mock import patch
 
 import torch
 import torch._dynamo  # on import it checks that torch.cuda has the real classes
+from torch.nn.attention.bias import CausalBias
 
 from tests.fake_cuda import graphs, kernels
-from tests.fake_cuda.card import Event, Stream, card
+from tests.fake_cuda.card import Event, Stream, card, on_the_host
 from tests.fake_cuda.tensors import intercepting
 
 _PROPERTIES = SimpleNamespace(
@@ -67,10 +68,17 @@ def installed(twins=False):
         with intercepting():
             bootstrap(thread)
 
+    patches = [
+        patch.multiple(torch.cuda, **_TORCH_CUDA),
+        patch.object(threading.Thread, "_bootstrap_inner", bootstrap_with_card),
+        *(kernels.twins() if twins else [kernels.interpreter()]),
+        # These three do not work under a dispatch mode.
+        patch.object(torch, "compile", lambda function, **_: function),
+        patch.object(torch.onnx, "export", on_the_host()(torch.onnx.export)),
+        patch.object(CausalBias, "__new__", on_the_host()(torch.Tensor.__new__)),
+    ]
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(torch.cuda, **_TORCH_CUDA))
-        stack.enter_context(patch.object(threading.Thread, "_bootstrap_inner", bootstrap_with_card))
-        for each in kernels.twins() if twins else [kernels.interpreter()]:
+        for each in patches:
             stack.enter_context(each)
         stack.enter_context(card.plugged_in())
         stack.enter_context(intercepting())

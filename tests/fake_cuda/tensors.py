@@ -230,7 +230,7 @@ class _Operators(OperatorMode):
 
 @cache
 def _is_composite(operator):
-    return operator.namespace == "aten" and operator.has_kernel_for_dispatch_key(_COMPOSITE)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
 
 
 @cache
