@@ -4,7 +4,7 @@ COPY . /src
 RUN pip wheel --no-deps --wheel-dir /wheels /src
 
 FROM python:3.12-slim-bookworm
-# Triton compiles a launcher for each kernel when it first runs.
+# Triton, also under torch.compile, builds its launcher on first use. Python's headers are here.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev libgomp1 \
     && rm -rf /var/lib/apt/lists/*
@@ -12,11 +12,15 @@ ARG EXTRAS=gpu
 RUN --mount=from=build,source=/wheels,target=/wheels \
     pip install --no-cache-dir "$(ls /wheels/*.whl)[${EXTRAS}]"
 
-# Models, engines, indexes and uploads all lie under this home.
+# Models, engines, compiled kernels, indexes and uploads all lie under this home.
 RUN useradd --create-home --home-dir /data --uid 1000 magus
 USER magus
 WORKDIR /data
 VOLUME /data
+# HOME is for `docker run --user`. torch.compile would keep its kernels in /tmp, and so lose them.
+ENV HOME=/data TORCHINDUCTOR_CACHE_DIR=/data/.cache/torchinductor
+# Where hosts without NVIDIA's toolkit, such as GKE's, mount the driver and run no ldconfig.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # `video` is for DALI's decoder.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 EXPOSE 8000

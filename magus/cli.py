@@ -296,13 +296,28 @@ def clear_cache(
 
 @app.command()
 def doctor(
+    check: Annotated[
+        bool, Option("--check", help="Test each kernel and backend instead. About a minute.")
+    ] = False,
     as_json: AsJson = False,
     profile: Profile = "small",
     backend: Backend = None,
     device: Device = None,
 ) -> None:
     """Say what is installed and what would run where. Exits 1 if something is in the way."""
-    from magus.doctor import describe, examine
+    if check:
+        if (profile, backend, device) != ("small", None, None):
+            raise InputError(
+                "--check tests all backends and devices, on a model of its own; "
+                "leave out --profile, --backend and --device"
+            )
+        from magus.doctor.checks import check_machine, describe_checks
+
+        report = check_machine()
+        print(json.dumps(report, indent=2) if as_json else describe_checks(report))
+        raise typer.Exit(0 if report["ok"] else 1)
+
+    from magus.doctor.survey import describe, examine
     from magus.profile import load_profile
 
     report = examine(load_profile(profile, backend, device))

@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 from safetensors.torch import load, save_file
 
-from magus.doctor import suggested_profile
+from magus.doctor.survey import suggested_profile
 from magus.profile import load_profile
 from magus_kernels.native import instruction_sets
 
@@ -238,6 +238,6 @@ def test_a_tilde_that_no_shell_has_expanded_is_home(
 
 
 def test_a_lack_of_memory_is_one_line(run_magus, monkeypatch):
-    monkeypatch.setattr("magus.doctor.examine", lambda _: bytearray(2**60))
+    monkeypatch.setattr("magus.doctor.survey.examine", lambda _: bytearray(2**60))
     status, _, error = run_magus("doctor")
     assert (status, error.count("\n"), "out of memory" in error) == (1, 1, True)

@@ -92,6 +92,10 @@ def test_it_runs_without_triton_dali_or_tensorrt(form, profile, tmp_path, monkey
     assert "pip install pyarrow" in str(report["missing"])
     assert "Qwen" in run(magus, "doctor", "--profile", "paper", "--device", "cpu").stdout
 
+    if form == "sdist":  # it takes most of a minute
+        checks = json.loads(run(magus, "doctor", "--check", "--json").stdout)["checks"]
+        assert [row["verdict"] for row in checks if row["name"] == "search"][:3] == ["ok"] * 3
+
     draw().save("house.png")
     demo = ["ask", "What colour is the roof of the house?", "-i", "house.png", "--threshold", 0]
     assert "red" in run(magus, *demo, "--trace", "trace.html").stdout.lower()

@@ -1,6 +1,6 @@
-"""Each Triton kernel on a device, against its twin on the CPU.
+"""Each Triton kernel on a device, and each native one, against its twin on the CPU.
 
-An entry of `KERNELS` returns the relative error of the kernel's worst row, which is never NaN.
+An entry returns the relative error of the kernel's worst row, which is never NaN.
 Shapes are small and end inside a block. The twin gets the same numbers, widened to float32.
 """
 
@@ -12,9 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from magus_kernels import native
 from magus_kernels.attention import Work, attend, attend_torch
 from magus_kernels.attention_plan import Tiling, plan_work
-from magus_kernels.confidence import NO_MASK, NO_TOKEN, Picks, pick_tokens, pick_tokens_torch
+from magus_kernels.confidence import (
+    NO_MASK,
+    NO_TOKEN,
+    Picks,
+    pick_tokens,
+    pick_tokens_native,
+    pick_tokens_torch,
+)
 from magus_kernels.dispatch import uses_triton
 from magus_kernels.norm import add_rms_norm, add_rms_norm_torch
 from magus_kernels.quantized_matmul import (
@@ -29,6 +37,7 @@ from magus_kernels.swiglu import swiglu, swiglu_torch
 
 TOLERANCE = 2**-6  # two units in the last place of bf16
 
+_CPU = torch.device("cpu")
 _HEADS, _KV_HEADS, _HEAD_SIZE = 14, 2, 128  # seven heads to a KV head, as in Qwen2.5's 7B
 
 
@@ -44,8 +53,8 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 class _Inputs:
     """Seeded tensors on the CPU, whatever torch's defaults are, and their copies on the device."""
 
-    def __init__(self, device: torch.device) -> None:
-        if not uses_triton(device):  # the twin would be compared with itself
+    def __init__(self, device: torch.device, is_native: bool = False) -> None:
+        if not (is_native or uses_triton(device)):  # the twin would be compared with itself
             raise ValueError(f"Triton's kernels do not run on {device}")
         self.device, self.rng = device, np.random.default_rng(0)
 
@@ -59,9 +68,9 @@ class _Inputs:
         return [tensor.to(self.device, copy=True) for tensor in tensors]
 
 
-def _confidence(device: torch.device) -> float:
+def _confidence(device: torch.device, is_native: bool = False) -> float:
     """A best, a sampled and a given token, then the first two again under a mask."""
-    inputs, vocab_size = _Inputs(device), 9001
+    inputs, vocab_size = _Inputs(device, is_native), 9001
     logits = 2 * inputs.normal(3, vocab_size)
     logits[2, -1] = 9
     picks = Picks(
@@ -72,7 +81,8 @@ def _confidence(device: torch.device) -> float:
         mask_rows=torch.tensor([NO_MASK, NO_MASK, NO_MASK, 1, 0], dtype=torch.int32),
         masks=inputs.integers(2**32, 2, -(-vocab_size // 32), dtype=torch.int32),
     )
-    tokens, log_probabilities = pick_tokens(*inputs.send(logits), Picks(*inputs.send(*picks)))
+    kernel = pick_tokens_native if is_native else pick_tokens
+    tokens, log_probabilities = kernel(*inputs.send(logits), Picks(*inputs.send(*picks)))
     want_tokens, want = pick_tokens_torch(logits, picks)
     if not torch.equal(tokens.cpu(), want_tokens):
         return math.inf
@@ -168,6 +178,18 @@ def _plan_siblings(prefix: np.ndarray, tails: list[np.ndarray], tiling: Tiling) 
     return plan_work([(tokens, slots, mask)], len(tokens), tiling)
 
 
+def _native_linear(rows: int, norm: native.Norm, then: native.Activation) -> float:
+    inputs, eps = _Inputs(_CPU, is_native=True), 0.25
+    x, weight, bias, gains = (
+        inputs.normal(*shape, dtype=torch.float32)
+        for shape in ((rows, 200), (70, 200), (70,), (200,))
+    )
+    packed = native.pack(weight / 14, bias, 1 + gains / 5, then.is_gated)
+    linear = native.kernels().Linear(*(part.numpy() for part in packed), 200, norm, eps, then)
+    got = torch.from_numpy(linear(x.numpy(), torch.get_num_threads()))
+    return relative_error(got, native.linear_torch(x, packed, norm, eps, then))
+
+
 KERNELS: dict[str, Callable[[torch.device], float]] = {
     "confidence": _confidence,
     "add_rms_norm": _add_rms_norm,
@@ -179,4 +201,10 @@ KERNELS: dict[str, Callable[[torch.device], float]] = {
     "int4_matmul_many_rows": partial(_quantized_matmul, bits=4, rows=67),
     "segment_similarity": _segment_similarity,
     "attention": _attention,
+}
+# Their attention has no twin, and is checked as a part of a model.
+NATIVE_KERNELS: dict[str, Callable[[], float]] = {
+    "confidence": partial(_confidence, _CPU, is_native=True),
+    "linear_one_row": partial(_native_linear, 1, native.Norm.RMS, native.SWIGLU),
+    "linear_many_rows": partial(_native_linear, 37, native.Norm.LAYER, native.ACTIVATIONS["gelu"]),
 }

@@ -2,7 +2,8 @@
 
 import mmap
 import platform
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,8 +15,9 @@ from magus_engines.backends import tensorrt_build
 from magus_engines.backends.building import GRAPH_FILE, load_engine
 from magus_engines.backends.stream import EngineStream
 from magus_engines.cache import EngineCache, digest_of, file_digest
-from magus_engines.errors import MagusError
+from magus_engines.errors import MagusError, ModelError
 from magus_engines.graphs.spec import ALIGNMENT_BYTES, Graph, GraphSpec
+from magus_engines.placement import tensorrt_module_name
 
 _ENGINE_FILE = "graph.engine"
 
@@ -97,6 +99,8 @@ def _addressable(x: Tensor) -> Tensor:
 def load_tensorrt(
     trt: ModuleType, spec: GraphSpec, cache: EngineCache, resources: ExitStack
 ) -> Graph:
+    if obstacle := _unsupported_by(trt, spec.weights.placement.device):
+        raise ModelError(f"{obstacle}, or use the torch backend")
     stream = EngineStream(spec.weights.placement.device)
     target = _target(trt, stream.device)
 
@@ -116,6 +120,27 @@ def load_tensorrt(
         lambda folder: TensorRtGraph(trt, spec, folder / _ENGINE_FILE, stream),
         convert,
         [target, spec.profiles, file_digest(Path(tensorrt_build.__file__))],
+    )
+
+
+def unsupported_gpu(device: torch.device) -> str | None:
+    """Why the installed TensorRT cannot run on this GPU, if that is known without a build."""
+    if name := tensorrt_module_name():
+        with suppress(ImportError):  # which `load_graph` explains
+            return _unsupported_by(import_module(name), device)
+    return None
+
+
+def _unsupported_by(trt: ModuleType, device: torch.device) -> str | None:
+    """TensorRT-RTX names the GPUs that it can build for. The H100 and Jetsons are not there."""
+    if device.type != "cuda" or not hasattr(trt, "ComputeCapability"):
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    if hasattr(trt.ComputeCapability, f"SM{major}{minor}"):
+        return None
+    return (
+        f"TensorRT-RTX {trt.__version__} has no SM {major}.{minor}, which {device} is; "
+        "run `pip install tensorrt-cu13`"
     )
 
 

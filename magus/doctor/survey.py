@@ -1,9 +1,10 @@
-"""`magus doctor`: what is installed, what would run where, and what is in the way."""
+"""What is installed, what would run where, and what is in the way."""
 
 import os
 import platform
+import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ import torch
 
 from magus.profile import Profile
 from magus.service import needed_bytes
+from magus_engines.backends.tensorrt import unsupported_gpu
 from magus_engines.cache import EngineCache
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.diffusion.load import place
@@ -26,6 +28,7 @@ from magus_engines.placement import (
     has_onnx_gpu,
     tensorrt_module_name,
 )
+from magus_kernels.toolchain import triton_obstacles, unwritable_part
 from magus_runtime.budget import GIB, MemoryBudget
 from magus_runtime.remote import Endpoint
 
@@ -37,10 +40,32 @@ _PACKAGES = (
 _SUGGESTIONS = {23: "paper", 11.5: "paper-12gb", 0: "small"}
 
 
+def machine() -> dict[str, Any]:
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    gpus = [
+        {
+            "name": card.name,
+            "memory_gib": round(card.total_memory / GIB, 1),
+            "compute_capability": f"{card.major}.{card.minor}",
+        }
+        for card in cards
+    ]
+    packages = {name: _version(name) for name in _PACKAGES} | {"tensorrt": _tensorrt_version()}
+    return {
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpu": {"threads": torch.get_num_threads(), "isa": torch.backends.cpu.get_cpu_capability()},
+        "gpus": gpus,
+        "driver": _driver_version(),
+        "cuda": torch.version.cuda,
+        "packages": packages,
+    }
+
+
 def examine(profile: Profile) -> dict[str, Any]:
     """Downloads and builds nothing."""
-    packages = {name: _version(name) for name in _PACKAGES} | {"tensorrt": _tensorrt_version()}
-    problems = []
+    report = machine()
+    packages, gpus, problems = report["packages"], report["gpus"], []
     if packages["onnxruntime"] and packages["onnxruntime-gpu"]:
         problems.append(
             "onnxruntime and onnxruntime-gpu overwrite each other; uninstall both, then install one"
@@ -74,24 +99,25 @@ def examine(profile: Profile) -> dict[str, Any]:
             Endpoint(name, **keys.model_dump(exclude={"roles"})).api_key()
 
     cache = EngineCache(limit_bytes=0)
-    nearest = next(folder for folder in (cache.root, *cache.root.parents) if folder.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        problems.append(f"cannot write to {nearest}; set MAGUS_CACHE to a writable folder")
+    if folder := unwritable_part(cache.root):
+        problems.append(f"cannot write to {folder}; set MAGUS_CACHE to a writable folder")
 
-    cards = list(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
-    gpus: list[dict[str, Any]] = [
-        {"name": card.name, "memory_gib": round(card.total_memory / GIB, 1)} for card in cards
-    ]
-    return {
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "cpu": {"threads": torch.get_num_threads(), "isa": torch.backends.cpu.get_cpu_capability()},
-        "gpus": gpus,
-        "packages": packages,
+    missing = _missing(has_gpu=bool(gpus))
+    if gpus and (device := profile.model.device) != "cpu" and profile.model.backend != "native":
+        # On a GPU every backend picks its tokens with a Triton kernel.
+        problems += triton_obstacles() if find_spec("triton") else []
+        is_present = device in (f"cuda:{index}" for index in range(len(gpus)))
+        if obstacle := unsupported_gpu(torch.device(device if is_present else "cuda")):
+            if profile.model.backend == "tensorrt":
+                problems.append(obstacle)
+            else:
+                missing["the tensorrt backend"] = obstacle
+
+    return report | {
         "model": models.pop("model") | {"downloaded": checkpoint is not None},
         "other_models": models,
         "cache": {"path": str(cache.root), "size_mib": cache.size_bytes() >> 20},
-        "missing": _missing(has_gpu=bool(gpus)),
+        "missing": missing,
         "suggested_profile": suggested_profile(gpus[0]["memory_gib"] if gpus else 0),
         "problems": list(dict.fromkeys(problems)),
     }
@@ -108,12 +134,8 @@ def describe(report: dict[str, Any]) -> str:
         waits = " (not downloaded yet)" if model.get("downloaded") is False else ""
         return f"{model['name']}{waits}, on {model['runs_on'] or 'nothing'}"
 
-    cache, gpus = report["cache"], report["gpus"]
+    cache = report["cache"]
     rows = [
-        ("python", f"{report['python']} on {report['platform']}"),
-        ("cpu", f"{report['cpu']['threads']} threads, {report['cpu']['isa']}"),
-        ("gpus", ", ".join(f"{gpu['name']} ({gpu['memory_gib']} GiB)" for gpu in gpus) or "none"),
-        *((name, version or "not installed") for name, version in report["packages"].items()),
         ("model", line(report["model"])),
         *((role, line(model)) for role, model in report["other_models"].items()),
         ("engine cache", f"{cache['path']} ({cache['size_mib']} MiB)"),
@@ -121,7 +143,27 @@ def describe(report: dict[str, Any]) -> str:
         ("suited profile", report["suggested_profile"]),
         *(("problem", problem) for problem in report["problems"]),
     ]
-    return "\n".join(f"{name:<17}{value}" for name, value in rows)
+    return "\n".join([*machine_lines(report), *_lines(rows)])
+
+
+def machine_lines(report: dict[str, Any]) -> list[str]:
+    gpus = [
+        f"{gpu['name']} ({gpu['memory_gib']} GiB, compute capability {gpu['compute_capability']})"
+        for gpu in report["gpus"]
+    ]
+    rows = [
+        ("python", f"{report['python']} on {report['platform']}"),
+        ("cpu", f"{report['cpu']['threads']} threads, {report['cpu']['isa']}"),
+        ("gpus", ", ".join(gpus) or "none"),
+        ("driver", report["driver"] or "not found"),
+        ("torch's CUDA", report["cuda"] or "none"),
+        *((name, version or "not installed") for name, version in report["packages"].items()),
+    ]
+    return _lines(rows)
+
+
+def _lines(rows: list[tuple[str, str]]) -> list[str]:
+    return [f"{name:<17}{value}" for name, value in rows]
 
 
 def _require_room(checkpoint: Checkpoint, profile: Profile) -> None:
@@ -161,6 +203,7 @@ def _missing(has_gpu: bool) -> dict[str, str]:
     ]
     if has_gpu:
         extras += [
+            ("the fused decoder", find_spec("triton"), "run `pip install triton`"),
             ("the onnx backend", has_onnx_gpu(), INSTALL_ONNX_GPU),
             ("the tensorrt backend", tensorrt_module_name(), INSTALL_TENSORRT),
             (
@@ -174,6 +217,14 @@ def _missing(has_gpu: bool) -> dict[str, str]:
             ("the onnx backend", find_spec("onnxruntime"), "run `pip install onnxruntime`")
         )
     return {use: remedy for use, is_there, remedy in extras if not is_there}
+
+
+def _driver_version() -> str | None:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        return done.stdout.partition("\n")[0]
+    return None
 
 
 def _tensorrt_version() -> str | None:

@@ -1,0 +1,1 @@
+"""`magus doctor`: what is installed and in the way, and whether it computes right."""
