@@ -3,6 +3,8 @@ import torch
 
 from magus import InputError
 from magus_engines import placement
+from magus_engines.diffusion.load import place
+from magus_engines.diffusion.recipe import Recipe
 from magus_engines.placement import Placement
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -38,8 +40,8 @@ def resolve(monkeypatch):
         ("gpu onnxruntime onnxruntime-gpu", "auto auto int8", "torch cuda int8", BF16),
         ("gpu", "torch cuda:0 int4", "torch cuda:0 int4", BF16),
         ("gpu onnxruntime", "onnx auto auto", "onnx cpu int8", FP32),
-        ("gpu onnxruntime onnxruntime-gpu", "onnx auto auto", "onnx cuda fp16", FP16),
-        ("gpu onnxruntime onnxruntime-gpu", "onnx cuda int8", "onnx cuda int8", FP32),
+        ("gpu onnxruntime onnxruntime-gpu", "onnx auto auto", "onnx cuda int8", FP32),
+        ("gpu onnxruntime onnxruntime-gpu", "onnx cuda fp16", "onnx cuda fp16", FP16),
         ("gpu tensorrt", "tensorrt auto auto", "tensorrt cuda bf16", BF16),
         ("gpu tensorrt_rtx_bindings", "tensorrt cuda fp16", "tensorrt cuda fp16", FP16),
     ],
@@ -69,3 +71,15 @@ def test_what_is_left_open_is_chosen(resolve, has, request_, want, dtype):
 def test_what_is_asked_for_by_name_is_refused_with_the_remedy(resolve, has, request_, message):
     with pytest.raises(InputError, match=message):
         resolve(has, request_)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("torch", BF16), ("onnx", FP32), ("tensorrt", BF16)]
+)
+def test_no_default_is_fp16(resolve, backend, dtype):
+    main = resolve("gpu onnxruntime onnxruntime-gpu tensorrt", f"{backend} cuda auto")
+    generator = place(Recipe("video", "wan", "auto", 1, 1), backend, "cuda")
+    assert main.dtype == generator.dtype == dtype
+    assert generator.precision != "int8"
+    if backend != "torch":  # a bundle's graphs are those that the card will look for
+        assert Placement.absent(backend, "auto") == main.on_cpu()

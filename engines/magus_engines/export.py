@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from magus_engines.graphs.spec import GraphSpec
+from magus_engines.isolation import exporting
 
 OPSET = 23  # the first with Attention and RMSNormalization
 
@@ -20,7 +21,7 @@ def export_onnx(spec: GraphSpec, module: nn.Module, path: Path) -> None:
         dynamic_shapes[tensor] = dict.fromkeys(spec.dynamic_axes[name], torch.export.Dim.DYNAMIC)
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with exporting(), warnings.catch_warnings(action="ignore"), torch.no_grad():
         args = tuple(example.values())
         program = torch.onnx.export(
             module.eval(),

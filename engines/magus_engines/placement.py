@@ -12,7 +12,8 @@ from magus_kernels.native import instruction_sets
 
 _FLOAT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # By device type, the default first. onnxruntime lacks bf16 kernels, and on a CPU fast fp16 ones.
-_ONNX_PRECISIONS = {"cpu": ("int8", "fp32"), "cuda": ("fp16", "fp32", "int8")}
+# fp16 is never a default: models that were trained in bf16 can overflow in it.
+_ONNX_PRECISIONS = {"cpu": ("int8", "fp32"), "cuda": ("int8", "fp32", "fp16")}
 _TENSORRT_PRECISIONS = ("bf16", "fp16", "fp32")
 _TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
 

@@ -1,20 +1,17 @@
 """Loading the models that Transformers and diffusers define."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from magus_engines.errors import MagusError, ModelError, first_line, lack_of_room
-
-# Loading and exporting both patch torch for the whole process while they run.
-_lock = threading.RLock()
+from magus_engines.isolation import patching_lock
 
 
 @contextmanager
 def loading(name: str, setting: str) -> Iterator[None]:
     """One thread at a time. A failure names the model and the profile's key for it."""
-    with _lock, explained(name, setting):
+    with patching_lock, explained(name, setting):
         yield
 
 

@@ -21,6 +21,7 @@ from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.placement import Placement
 from magus_engines.pretrained import explained, loading
+from magus_engines.tf32 import fp32_convolutions
 from magus_engines.transfer import to_device
 from magus_runtime.budget import weight_bytes
 from magus_runtime.clips import Frames
@@ -118,7 +119,7 @@ class Embedder:
         vectors = []
         with self._shelf.use(spec.name, weight_bytes(shapes, self.placement), load) as graph:
             for start in range(0, len(items), self.batch_size):
-                with self._running, torch.inference_mode():
+                with self._running, torch.inference_mode(), fp32_convolutions(self.placement):
                     (output,) = graph(*inputs(items[start : start + self.batch_size]))
                     vectors.append(F.normalize(output.float()).cpu())
         if not (stacked := torch.cat(vectors)).isfinite().all():

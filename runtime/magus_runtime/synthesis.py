@@ -100,8 +100,9 @@ class Synthesizer:
         )
 
         def load_generator(resources: ExitStack) -> Generator:
+            on_torch = load.place(recipe, "torch", self._device)
             return load.load_generator(
-                repository, recipe.setting, placement, self._cache, resources
+                repository, recipe.setting, placement, self._cache, resources, on_torch
             )
 
         def require_wanted() -> None:
@@ -155,10 +156,7 @@ def _sample_all(generator: Generator, batch: Batch) -> list[Samples]:
 
 def _as_media(array: np.ndarray, rate_hz: int, batch: Batch) -> Source:
     recipe = batch.recipe
-    if not np.isfinite(array).all():
-        raise MagusError(
-            f"{recipe.name} gave non-finite values; set {recipe.modality}.precision to fp32"
-        )
+    recipe.require_finite(array)
     if recipe.modality == "audio":
         return Sound(array, rate_hz)
     frames = np.rint(array.clip(0, 1) * 255).astype(np.uint8)

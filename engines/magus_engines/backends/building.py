@@ -105,7 +105,10 @@ def _export_and_probe(spec: GraphSpec, folder: Path) -> list[Tensor]:
     on_cpu = replace(weights, placement=weights.placement.on_cpu())
     module = spec.module(on_cpu)
     export.export_onnx(spec, module, folder / GRAPH_FILE)
-    return probe(spec, module if weights == on_cpu else spec.module(weights))
+    # A card may round fp32 to TF32, which is as far off as the tolerance. A CPU is slow in 16 bits.
+    if weights == on_cpu or weights.placement.dtype == torch.float32:
+        return probe(replace(spec, weights=on_cpu), module)
+    return probe(spec, spec.module(weights))
 
 
 @torch.inference_mode()

@@ -5,12 +5,14 @@ graph takes and gives fp32, whatever its precision inside, so that the latents a
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import accelerate
 import diffusers
 import torch
 import transformers
@@ -18,12 +20,15 @@ from torch import Tensor, nn
 
 from magus_engines.backends import load_graph
 from magus_engines.cache import EngineCache, digest_of, file_digest
-from magus_engines.diffusion.recipe import FP32_COMPONENTS, MAX_SAMPLES
+from magus_engines.diffusion.offload import stream_weights
+from magus_engines.diffusion.recipe import FP32_COMPONENTS, MAX_SAMPLES, is_text_encoder
 from magus_engines.diffusion.repository import Repository
 from magus_engines.errors import ModelError
 from magus_engines.graphs.spec import AxisSizes, Graph, GraphSpec
+from magus_engines.isolation import in_this_thread, own_default_dtype, own_empty_parameters
 from magus_engines.placement import Placement
 from magus_engines.pretrained import loading
+from magus_engines.tf32 import without_tf32
 
 ROWS: AxisSizes = {"rows": (1, 2, 2 * MAX_SAMPLES)}  # guidance gives each sample two
 
@@ -47,8 +52,8 @@ class Component:
 
     def load(self) -> Any:
         folder = self.repository.folder / self.name
-        model, report = self.model_class.from_pretrained(
-            folder, dtype=self.placement.dtype, output_loading_info=True
+        model, report = _from_pretrained(
+            self.model_class, folder, dtype=self.placement.dtype, output_loading_info=True
         )
         if missing := report["missing_keys"]:  # the libraries would leave them random
             raise ModelError(f"{folder} lacks the weight {min(missing)}; use a whole checkpoint")
@@ -57,10 +62,22 @@ class Component:
     def outline(self) -> Any:
         """The model on the meta device: its configuration and shapes, at no cost."""
         model_class, config = self.model_class, self.repository.config(self.name)
-        with torch.device("meta"):
+        with own_default_dtype(), torch.device("meta"):
             if issubclass(model_class, diffusers.ModelMixin):
                 return model_class.from_config(config)
             return model_class(model_class.config_class.from_dict(config))
+
+
+def _from_pretrained(cls: Any, folder: Path, **options: Any) -> Any:
+    """Left to itself, diffusers would empty the parameters that any thread makes meanwhile."""
+    modeling = diffusers.models.modeling_utils
+    own_empty = in_this_thread(own_empty_parameters, accelerate.init_empty_weights)
+    with (
+        own_default_dtype(),
+        patch.object(accelerate, "init_empty_weights", own_empty),
+        patch.object(modeling, "no_init_weights", nullcontext),  # empty ones cost nothing to fill
+    ):
+        return cls.from_pretrained(folder, **options)
 
 
 class _Applied(nn.Module):
@@ -82,10 +99,13 @@ class Components:
         placement: Placement,
         cache: EngineCache,
         resources: ExitStack,
+        on_torch: Placement,
     ) -> None:
+        """`on_torch` is for what is never exported: text encoders, and pipelines that plug in."""
         self.repository, self.placement, self.device = repository, placement, placement.device
         self._setting, self._cache, self._resources = setting, cache, resources
-        self.backends = {"text encoder": str(replace(placement, backend="torch"))}
+        self.on_torch = on_torch
+        self.backends: dict[str, str] = {}
         self._graphs: dict[str, Graph] = {}
         self._models: dict[str, nn.Module] = {}  # on torch, a model's graphs share its weights
 
@@ -95,11 +115,29 @@ class Components:
 
     def pipeline(self, pipeline_class: Any, without: Sequence[str]) -> Any:
         """For its tokenizer, text encoder, scheduler and processors."""
-        pipeline = pipeline_class.from_pretrained(
-            self.repository.folder, dtype=self.placement.dtype, **dict.fromkeys(without)
-        )
+        text = self.on_torch
+        if text.precision == "fp16":  # past whose range the activations of a T5 go
+            text = replace(text, precision="bf16")
+        self.backends["text encoder"] = str(text)
+        dtypes = {"text_encoder": text.dtype, "default": self.on_torch.dtype}
+        pipeline = self.load_pipeline(pipeline_class, dtype=dtypes, **dict.fromkeys(without))
         pipeline.tokenizer.split_special_tokens = True  # a prompt that spells one stays text
-        return pipeline.to(self.device)
+        return pipeline
+
+    def load_pipeline(self, pipeline_class: Any, **options: Any) -> Any:
+        pipeline = _from_pretrained(pipeline_class, self.repository.folder, **options)
+        for name, model in pipeline.components.items():
+            if isinstance(model, nn.Module) and self.device.type != "cpu":
+                if is_text_encoder(name):
+                    stream_weights(model, self.device)
+                else:
+                    self._keep_fp32(model.to(self.device))
+        return pipeline
+
+    def _keep_fp32(self, model: nn.Module) -> None:
+        """Beside a 16-bit denoiser, a VAE is in fp32 for its range, which TF32 has too."""
+        if self.device.type == "cuda" and self.on_torch.precision == "fp32":
+            without_tf32(model)
 
     def graph(
         self,
@@ -120,6 +158,7 @@ class Components:
                 return _Applied(weights.load(), forward)
             if component not in self._models:
                 tune(model := weights.load())
+                self._keep_fp32(model)
                 self._models[component] = model
             return _Applied(self._models[component], forward)
 

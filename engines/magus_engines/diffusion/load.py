@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -19,7 +20,8 @@ _ATTENTION_TOKENS = 14_000  # at which attention costs Wan as much as its weight
 
 def place(recipe: Recipe, backend: str, device: str) -> Placement:
     """`auto` is torch: an export takes minutes, and is not known to pay them back on a CPU."""
-    precision = "fp32" if (recipe.precision, device) == ("auto", "cpu") else recipe.precision
+    lacks_bf16 = device == "cpu" or backend == "onnx"
+    precision = "fp32" if recipe.precision == "auto" and lacks_bf16 else recipe.precision
     backend = "torch" if backend in ("auto", "native") else backend  # which has no convolutions
     return Placement.resolve(backend, device, precision)
 
@@ -30,7 +32,9 @@ def load_generator(
     placement: Placement,
     cache: EngineCache,
     resources: ExitStack,
+    on_torch: Placement | None = None,
 ) -> Generator:
+    on_torch = on_torch or replace(placement, backend="torch")
     with loading(repository.name, setting):  # the imports take seconds, and are not thread-safe
         from magus_engines.diffusion.audioldm import AudioLDM
         from magus_engines.diffusion.components import Components
@@ -38,7 +42,7 @@ def load_generator(
         from magus_engines.diffusion.stable_diffusion import StableDiffusion
         from magus_engines.diffusion.wan import Wan
 
-        components = Components(repository, setting, placement, cache, resources)
+        components = Components(repository, setting, placement, cache, resources, on_torch)
         for family in (StableDiffusion, Wan, AudioLDM):
             if family.suits(repository):
                 return family(components)

@@ -17,11 +17,10 @@ _OUTPUT_FIELDS = {"image": "images", "video": "frames", "audio": "audios"}
 
 class Plugin:
     def __init__(self, components: Components) -> None:
-        placement = components.placement
-        self.backends = {"pipeline": components.backends["text encoder"]}
-        self._pipeline = diffusers.DiffusionPipeline.from_pretrained(
-            components.repository.folder, dtype=placement.dtype
-        ).to(placement.device)
+        self.backends = {"pipeline": str(components.on_torch)}
+        self._pipeline = components.load_pipeline(
+            diffusers.DiffusionPipeline, dtype=components.on_torch.dtype
+        )
         self._from_picture = None
         with suppress(ValueError):  # it has no such twin
             self._from_picture = diffusers.AutoPipelineForImage2Image.from_pipe(self._pipeline)

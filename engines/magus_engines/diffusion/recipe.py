@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from magus_engines.errors import ModelError
+from magus_engines.errors import MagusError, ModelError
 
 MAX_SAMPLES = 4  # in one batch
 # Half precision can overflow in these, and they run only once a sample.
 FP32_COMPONENTS = ("vae", "vocoder")
+
+
+def is_text_encoder(component: str) -> bool:
+    return component.startswith("text_encoder")  # a pipeline may have several
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,12 @@ class Recipe:
     def require_modality(self, *modalities: str) -> None:
         if self.modality not in modalities:
             raise ModelError(f"{self.name} makes no {self.modality}; change {self.setting}")
+
+    def require_finite(self, values: torch.Tensor | np.ndarray) -> None:
+        if not torch.as_tensor(values).isfinite().all():
+            raise MagusError(
+                f"{self.name} gave non-finite values; set {self.modality}.precision to fp32"
+            )
 
     def require_sides(self, multiple_px: int) -> None:
         if self.width % multiple_px or self.height % multiple_px:

@@ -59,4 +59,5 @@ class Sampler:
                 prediction = unprompted + guidance * (prompted - unprompted)
             latents = scheduler.step(prediction, timestep, latents, **randomness).prev_sample
         batch.on_step(len(timesteps), len(timesteps))
+        batch.recipe.require_finite(latents)  # later, clamping could hide it
         return latents

@@ -88,7 +88,7 @@ class StableDiffusion:
             "VAE decoder", "vae", decode, {"latents": (1, *shape)}, ["pixels"]
         )
         pixels = torch.cat([decoder(sample)[0] for sample in latents.split(1)])
-        placement = self._components.placement
+        placement = self._components.on_torch
         pixels, flagged = self._pipeline.run_safety_checker(
             pixels, placement.device, placement.dtype
         )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from magus_engines.gptq import Int4Weight
+from magus_engines.isolation import is_exporting
 from magus_kernels.quantized_matmul import int4_matmul, int8_matmul
 
 # Inputs that share one scale. On a CPU, onnxruntime rounds activations in the same blocks.
@@ -52,8 +53,9 @@ class Int8Linear(nn.Module):
             start += len(rows)
 
     def forward(self, x: Tensor) -> Tensor:
-        exporting = torch.onnx.is_in_onnx_export()
-        product = self._onnx_product(x) if exporting else int8_matmul(x, self.codes, self.scales)
+        product = (
+            self._onnx_product(x) if is_exporting() else int8_matmul(x, self.codes, self.scales)
+        )
         return product if self.bias is None else product + self.bias
 
     def _onnx_product(self, x: Tensor) -> Tensor:
@@ -90,7 +92,7 @@ class CoarseInt8Linear(nn.Module):
         self.bias = nn.Buffer(torch.zeros_like(self.scales) if bias is None else bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.onnx.is_in_onnx_export():
+        if not is_exporting():
             return x @ (self.codes * self.scales) + self.bias
         return torch.onnx.ops.symbolic(
             "com.microsoft::DynamicQuantizeMatMul",

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 
+from magus_engines.isolation import own_default_dtype
 from magus_engines.pretrained import loading
+from magus_engines.tf32 import without_tf32
 from magus_runtime.shelf import Shelf
 
 
@@ -35,8 +37,10 @@ class Listener:
     @contextmanager
     def _loaded(self) -> Iterator[Any]:
         def load(_: ExitStack) -> Any:
-            with loading(self.name, self.setting):
+            with loading(self.name, self.setting), own_default_dtype():
                 model = self._class.from_pretrained(self.name, dtype=torch.float32)
+                if self._device.type == "cuda":
+                    without_tf32(model)
                 return model.to(self._device)
 
         with self._shelf.use(self.name, self._size_bytes, load) as model, torch.inference_mode():
@@ -58,7 +62,7 @@ class Listener:
 
     @cached_property
     def _size_bytes(self) -> int:
-        with loading(self.name, self.setting), torch.device("meta"):
+        with loading(self.name, self.setting), own_default_dtype(), torch.device("meta"):
             return 4 * self._class(self._config()).num_parameters()
 
     def _config(self) -> Any:
