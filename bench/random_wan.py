@@ -9,7 +9,7 @@ import torch
 import transformers
 
 # The text encoder has its true width and 1 of its 24 layers: it runs once a prompt on every side.
-_SHAPES: dict[str, dict[str, Any]] = {
+SHAPES: dict[str, dict[str, Any]] = {
     "1.3b": {
         "text": {"d_model": 4096, "d_kv": 64, "d_ff": 10_240, "num_heads": 64},
         "vae": {},
@@ -36,7 +36,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 def save(folder: Path, size: Literal["tiny", "1.3b"], device: torch.device | str = "cpu") -> Path:
     torch.manual_seed(0)
-    shapes = _SHAPES[size]
+    shapes = SHAPES[size]
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
     text = transformers.UMT5Config(vocab_size=len(pieces), num_layers=1, **shapes["text"])
     with torch.device(device):

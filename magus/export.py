@@ -30,7 +30,7 @@ from magus_engines.load import model_specs
 from magus_engines.placement import Placement
 from magus_engines.pretrained import explained
 from magus_engines.progress import progress_bar
-from magus_runtime.budget import GIB, MemoryBudget
+from magus_runtime.budget import GIB, MemoryBudget, weight_bytes
 from magus_runtime.embedding import query_tokenizer
 from magus_runtime.hearing.sounds import Clap
 from magus_runtime.hearing.speech import Whisper
@@ -74,8 +74,17 @@ class _Exporter:
         model, video = profile.model, profile.long_video
         self._main_targets = self._targets(model.precision)
         self._retrieval_targets = self._targets(video.precision)
+        self._require_room()
         self._main = Checkpoint.open(model.name)
         self._retrieval = ClipCheckpoint.open(video.retrieval)
+
+    def _require_room(self) -> None:
+        """Each engine is loaded to be checked. No KV pool is made, and no other model kept."""
+        for placement in self._main_targets:
+            if placement.device.type == "cuda":
+                shapes = Checkpoint.outline(self._profile.model.name).tensor_shapes()
+                budget = MemoryBudget.of(placement.device, self._profile.runtime.memory_gib)
+                budget.require({"weights": weight_bytes(shapes, placement)})
 
     def add_models(self, generators: Sequence[str]) -> None:
         main, retrieval, model = self._main, self._retrieval, self._profile.model

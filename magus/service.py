@@ -66,7 +66,7 @@ class Service:
         self._models: Models | None = None
         self._indexer: Indexer | None = None
         self._is_closed = self._can_plan = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._precedence = Precedence()
 
         self._resources = ExitStack()
@@ -90,12 +90,13 @@ class Service:
         store = IndexStore(int(self.profile.runtime.index_cache_gib * GIB))
         return Indexer(store, self.cache, embedder, self._whisper, settings.gap_s, self._precedence)
 
-    def models(self) -> Models:
+    def models(self, beside: Iterable[str] = ()) -> Models:
+        """`beside` names, as `serve.preload` does, what must fit too before any is downloaded."""
         with self._lock:
             if self._is_closed:
                 raise MagusError("this Magus is closed; make a new one")
             if self._models is None:
-                self._models = self._load()
+                self._models = self._load(beside)
             return self._models
 
     def model(self) -> LocalModel:
@@ -139,7 +140,7 @@ class Service:
         order = Order(text, list(choices) if choices else None, kinds, outputs or Outputs())
 
         with journal.paused():
-            model, perception, synthesizer = self.models()
+            model, perception, synthesizer = self.models(self._sure_needs(settings, footage))
             journal.warn(*model.warnings)
             if settings.task == "auto" and not self._can_plan and "planner" not in model.remotes:
                 run_blocking(cognition.warm_up(model.request()))
@@ -163,6 +164,15 @@ class Service:
         percepts = reading.perceive(paths, kinds, footage, perception, journal)
         return Prompt(reading.messages_of(turns, percepts))
 
+    def _sure_needs(self, settings: SearchSettings, footage: list[Footage]) -> list[str]:
+        """The other models without which the request would fail, whatever its plan."""
+        if settings.plan_only:
+            return []
+        if settings.task in self.profile.generators:
+            return [settings.task]
+        is_searched = any(each.is_long and each.source.kind == "video" for each in footage)
+        return ["retrieval"] if is_searched and settings.task != "auto" else []
+
     def _kinds(self, paths: list[MediaPath]) -> list[str]:
         self.profile.runtime.require_few(len(paths))
         return [media_kind(path) for path in paths]
@@ -181,12 +191,11 @@ class Service:
             footage.append(recording)
         return with_subtitles(footage)
 
-    def _load(self) -> Models:
+    def _load(self, beside: Iterable[str]) -> Models:
         profile, runtime, shelf = self.profile, self.profile.runtime, self._shelf
         keys = dict(profile.model) | dict(runtime)
         options = ModelOptions(**{field.name: keys[field.name] for field in fields(ModelOptions)})
-        checkpoint = Checkpoint.open(profile.model.name)
-        sizes_bytes = needed_bytes(checkpoint, self.placement, runtime)
+        sizes_bytes = needed_bytes(Checkpoint.outline(profile.model.name), self.placement, runtime)
         with ExitStack() as resources:
             remotes: dict[Role, Any] = {}
             for name, keys in profile.remote.items():
@@ -194,7 +203,19 @@ class Service:
 
                 remote = RemoteModel(Endpoint(name, **keys.model_dump(exclude={"roles"})))
                 remotes |= dict.fromkeys(keys.roles, resources.enter_context(closing(remote)))
-            shelf.reserve(sizes_bytes, resources)
+            resources.enter_context(shelf.reserve(sizes_bytes))
+            recipes = {name: Recipe(name, **keys) for name, keys in profile.generators.items()}
+            device = str(self.placement.device)
+            synthesizer = Synthesizer(
+                recipes, profile.model.backend, device, self.cache, shelf, self._precedence
+            )
+            for name in beside:
+                if name in recipes:
+                    synthesizer.require_room(name)
+                else:
+                    (self._whisper if name == "speech" else self.indexer.embedder).require_room()
+
+            checkpoint = Checkpoint.open(profile.model.name)
             model = LocalModel(
                 checkpoint, self.placement, options, self.cache, self._precedence, remotes
             )
@@ -207,11 +228,6 @@ class Service:
                 profile.model.video_frames,
                 hearing.max_s,
             )
-            recipes = {name: Recipe(name, **keys) for name, keys in profile.generators.items()}
-            device = str(self.placement.device)
-            synthesizer = Synthesizer(
-                recipes, profile.model.backend, device, self.cache, shelf, self._precedence
-            )
             resources.callback(synthesizer.close)
             self._resources.push(resources.pop_all())
         return Models(model, perception, synthesizer)
@@ -222,7 +238,7 @@ def needed_bytes(
 ) -> dict[str, int]:
     """By the main model and its caches. A precision that it cannot have is refused."""
     require_precision(checkpoint, placement.precision)
-    sizes_bytes = model_bytes(checkpoint, placement, runtime.kv_pool_tokens)
+    sizes_bytes = model_bytes(checkpoint, placement, runtime.kv_pool_tokens, runtime.step_tokens)
     return sizes_bytes | {"encoder cache": runtime.encoder_cache_mib << 20}
 
 

@@ -7,14 +7,12 @@ import torch
 
 from bench import random_omni
 from magus import InputError
-from magus.profile import load_profile
 from magus_engines.checkpoint import Checkpoint
-from magus_engines.config import DecoderConfig
 from magus_engines.graphs.decoder import Decoder
 from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.towers import tower_specs
 from magus_engines.placement import Placement
-from magus_runtime.budget import GIB, WORKSPACE_BYTES, MemoryBudget, kv_pool_bytes, weight_bytes
+from magus_runtime.budget import GIB, MemoryBudget, kv_pool_bytes, weight_bytes
 
 CUDA = torch.device("cuda")
 
@@ -48,6 +46,11 @@ def test_a_profile_that_cannot_fit_is_refused_with_its_sizes(service):
         service(memory_gib=3, kv_pool_tokens=2**22).model()
 
 
+def test_a_step_past_what_the_workspace_allows_for_is_counted(service):
+    with pytest.raises(InputError, match="large steps"):
+        service(memory_gib=3, kv_pool_tokens=2**20, step_tokens=2**20).model()
+
+
 @pytest.mark.parametrize("limit_gib", [None, 80])
 def test_claims_share_what_a_gpu_has_free_and_give_it_back(limit_gib):
     with patch("torch.cuda.mem_get_info", return_value=(4 * GIB, 80 * GIB)):
@@ -60,14 +63,3 @@ def test_claims_share_what_a_gpu_has_free_and_give_it_back(limit_gib):
         pass
     with budget.claim({"two": 3 * GIB}):
         pass
-
-
-def test_the_profile_for_a_12_gb_card_fits_its_own_limit_at_the_7b_shapes():
-    profile = load_profile("paper-12gb")
-    runtime, placement = profile.runtime, Placement("torch", CUDA, profile.model.precision)
-    text, *towers = random_omni._SIZES["7b"]
-    config = DecoderConfig.parse(text | {"model_type": "qwen2"}, "model.")
-    total_bytes = weight_bytes(random_omni._shapes(text, *towers), placement)
-    total_bytes += kv_pool_bytes(config, placement, runtime.kv_pool_tokens)
-    total_bytes += (runtime.encoder_cache_mib << 20) + WORKSPACE_BYTES
-    assert 10 < total_bytes / GIB < runtime.memory_gib

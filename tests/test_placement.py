@@ -1,7 +1,12 @@
+import asyncio
+import re
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from magus import InputError
+from bench import random_omni
+from magus import InputError, MagusError
 from magus_engines import placement
 from magus_engines.diffusion.load import place
 from magus_engines.diffusion.recipe import Recipe
@@ -83,3 +88,22 @@ def test_no_default_is_fp16(resolve, backend, dtype):
     assert generator.precision != "int8"
     if backend != "torch":  # a bundle's graphs are those that the card will look for
         assert Placement.absent(backend, "auto") == main.on_cpu()
+
+
+def test_a_tower_that_overflows_in_fp16_gives_an_error_and_no_answer(service, tmp_path, photos):
+    folder = random_omni.save(tmp_path / "omni", "tiny")
+    for path in folder.glob("*.safetensors"):
+        weights = {
+            name: x * 1e3 if re.search(r"visual\.blocks.*(gate|up)_proj\.weight", name) else x + 0
+            for name, x in load_file(path).items()
+        }
+        save_file(weights, path)
+
+    def ask(precision):
+        loaded = service(name=folder, precision=precision)
+        job = loaded.prepare("What is it?", photos[0], None, loaded.settings({"depth": 0}))
+        return asyncio.run(job.run())
+
+    assert ask("bf16").text
+    with pytest.raises(MagusError, match="non-finite logits in fp16"):
+        ask("fp16")

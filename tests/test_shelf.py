@@ -5,7 +5,7 @@ import pytest
 
 from magus import InputError, MagusError
 from magus_runtime.budget import WORKSPACE_BYTES, MemoryBudget
-from magus_runtime.shelf import Shelf
+from magus_runtime.shelf import Need, Shelf
 
 
 @pytest.fixture
@@ -20,13 +20,13 @@ def events():
 
 @pytest.fixture
 def use(shelf, events):
-    def use_model(name, size_bytes):
+    def use_model(name, *sizes_bytes):
         def load(resources):
             events.append(f"+{name}")
             resources.callback(events.append, f"-{name}")
             return name
 
-        return shelf.use(name, size_bytes, load)
+        return shelf.use(Need(name, *sizes_bytes), load)
 
     return use_model
 
@@ -51,13 +51,47 @@ def test_a_busy_model_is_waited_for(use, events):
     assert events == ["+a", "-a", "+b"]
 
 
-def test_a_model_that_can_never_fit_is_refused(use):
-    with pytest.raises(InputError, match="the test allows"), use("a", 11):
+def test_a_model_that_can_never_fit_is_refused_and_unloads_nothing(shelf, use, events):
+    with use("a", 1):
         pass
+    refusal = pytest.raises(InputError, match=r"activations.*main.*the test allows")
+    with shelf.reserve({"main": 4}), refusal, use("b", 4, 3):
+        pass
+    assert events == ["+a"]
+
+
+def test_activations_hold_room_only_during_a_use(use, events):
+    for name, working_bytes in [("a", 6), ("b", 2), ("a", 2), ("a", 3)]:
+        with use(name, 4, working_bytes):
+            pass
+    assert events == ["+a", "+b", "-b"]
+
+
+def test_a_second_user_waits_for_room_for_its_activations(use, events):
+    has_begun = threading.Event()
+
+    def second():
+        with use("a", 4, 4):
+            has_begun.set()
+
+    with ThreadPoolExecutor(1) as thread, use("a", 4, 4):
+        thread.submit(second)
+        assert not has_begun.wait(0.1)
+    assert has_begun.is_set()
+    assert events == ["+a"]
+
+
+def test_spare_room_is_what_nobody_holds(shelf, use):
+    sizes_bytes = [0, 2, 4, 6]
+    with use("a", 3, 2):
+        with shelf.spare(sizes_bytes) as first, shelf.spare(sizes_bytes) as second:
+            assert (first, second) == (2, 0)
+        with shelf.spare(sizes_bytes) as again:
+            assert again == 2
 
 
 def test_a_failed_load_gives_its_memory_back(shelf, use):
-    with pytest.raises(ZeroDivisionError), shelf.use("a", 10, lambda _: 1 / 0):
+    with pytest.raises(ZeroDivisionError), shelf.use(Need("a", 10), lambda _: 1 / 0):
         pass
     with use("b", 10) as model:
         assert model == "b"

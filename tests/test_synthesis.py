@@ -12,8 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from magus import InputError, MagusError
+from magus_engines.diffusion.footprint import Footprint
 from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.stable_diffusion import StableDiffusion
+from magus_runtime import synthesis
+from magus_runtime.budget import GIB
 
 
 @pytest.fixture
@@ -38,6 +41,19 @@ def test_a_batch_is_halved_until_it_fits_and_gives_the_same(make, monkeypatch):
     for a, b in zip(make(5).outputs, together.outputs, strict=True):
         assert np.abs(a.pixels().astype(int) - b.pixels()).max() <= 1
     assert sizes == [4, 2, 2, 1]
+
+
+def test_a_batch_is_as_large_as_its_activations_have_room(make, monkeypatch):
+    sample, sizes = StableDiffusion.sample, []
+
+    def record(self, batch):
+        sizes.append(len(batch.prompts))
+        return sample(self, batch)
+
+    monkeypatch.setattr(StableDiffusion, "sample", record)
+    monkeypatch.setattr(synthesis, "footprint", lambda *_: Footprint({"unet": GIB}, GIB, 0, 0))
+    make(5, memory_gib=5.5)
+    assert sizes == [3, 2]
 
 
 def test_a_cancelled_batch_stops_at_its_next_step(service, studio_keys, monkeypatch):

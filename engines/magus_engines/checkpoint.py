@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -40,16 +41,23 @@ class CheckpointFiles:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
+        self._is_outline = False
 
     @classmethod
     def open(cls, name: str) -> Self:
         """A folder, or a hub model. One that is already downloaded needs no network."""
         if (checkpoint := cls.local(name)) is not None:
             return checkpoint
-        # These refuse an architecture before its gigabytes, and tell which shards are needed.
-        outline = cls(name, _snapshot(name, cls.setting, ["config.json", _INDEX_FILE]))
-        shards = [path.name for path in outline._weight_files]
+        shards = [path.name for path in cls.outline(name)._weight_files]
         return cls(name, _snapshot(name, cls.setting, _HUB_FILES + shards))
+
+    @classmethod
+    def outline(cls, name: str) -> Self:
+        """Enough to refuse a model before its gigabytes: its configuration and tensors' shapes."""
+        if (checkpoint := cls.local(name)) is None:
+            checkpoint = cls(name, _snapshot(name, cls.setting, ["config.json", _INDEX_FILE]))
+            checkpoint._is_outline = True
+        return checkpoint
 
     @classmethod
     def local(cls, name: str) -> Self | None:
@@ -122,14 +130,19 @@ class CheckpointFiles:
     def _tensors(self) -> dict[str, _Stored]:
         root, found = self.weight_root, {}
         for path in self._weight_files:
-            try:
-                with safe_open(path, framework="pt") as file:
-                    for name in filter(lambda name: name.startswith(root), file.keys()):
-                        shape = tuple(file.get_slice(name).get_shape())
-                        found[name.removeprefix(root)] = _Stored(path, shape)
-            except (OSError, SafetensorError) as error:
-                raise self.damaged(path.name, error) from error
+            for name, shape in self._shapes_in(path).items():
+                if name.startswith(root):
+                    found[name.removeprefix(root)] = _Stored(path, shape)
         return found
+
+    def _shapes_in(self, path: Path) -> dict[str, tuple[int, ...]]:
+        if self._is_outline:
+            with _fetching(self.name, self.setting):
+                return hub_shapes(self.name, path.name)
+        try:
+            return file_shapes(path)
+        except (OSError, SafetensorError) as error:
+            raise self.damaged(path.name, error) from error
 
     def _stored(self, name: str) -> _Stored:
         if not self.has_tensor(name):
@@ -169,22 +182,41 @@ class ClipCheckpoint(CheckpointFiles):
         self.config = ClipConfig.parse(name, self.json("config.json"))
 
 
+def file_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    with safe_open(path, framework="pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+
+
+def hub_shapes(model: str, file_name: str) -> dict[str, tuple[int, ...]]:
+    """Fetches only the safetensors file's header."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    tensors = parse_safetensors_file_metadata(model, file_name).tensors
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
 def _snapshot(name: str, setting: str, patterns: list[str], local_files_only: bool = False) -> Path:
     from huggingface_hub import snapshot_download
 
-    try:
+    with _fetching(name, setting):
         folder = snapshot_download(
             name,
             allow_patterns=patterns,
             ignore_patterns=_HUB_SUBFOLDERS,
             local_files_only=local_files_only,
         )
+    return Path(folder)
+
+
+@contextmanager
+def _fetching(name: str, setting: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
         raise ModelError(
             f"model {name!r} is not a folder and could not be fetched from the Hugging Face hub "
             f"({first_line(error)}); check {setting} in the profile, and your access to the hub"
         ) from error
-    return Path(folder)
 
 
 def tensor_digest(tensor: Tensor, *context: object) -> bytes:

@@ -23,11 +23,12 @@ from magus_engines.placement import Placement
 from magus_engines.pretrained import explained, loading
 from magus_engines.tf32 import fp32_convolutions
 from magus_engines.transfer import to_device
-from magus_runtime.budget import weight_bytes
+from magus_runtime.budget import encoder_bytes, weight_bytes
 from magus_runtime.clips import Frames
 from magus_runtime.processors.base import normalise, stock_settings
-from magus_runtime.shelf import Shelf
+from magus_runtime.shelf import Need, Shelf
 
+_TOWER_PREFIXES = {"frames": "vision_model.", "text": "text_model."}
 _MAX_TEXT_CHARS = 2000  # far more than a text tower reads
 _MAX_ASPECT = 4  # of a frame as it is decoded; CLIP then takes its middle
 # Similarities have no scale of their own, so a query is measured against texts that fit anything.
@@ -75,7 +76,7 @@ class Embedder:
         def inputs(batch: Sequence[Frames]) -> list[Tensor]:
             return [normalise(list(map(middle, batch)), self._settings, self.placement)]
 
-        return self._run(clip.frame_spec, "vision_model.", frames, inputs)
+        return self._run(clip.frame_spec, "frames", frames, inputs)
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
         def inputs(batch: Sequence[str]) -> list[Tensor]:
@@ -86,7 +87,12 @@ class Embedder:
             device = self.placement.device
             return [to_device(torch.tensor(row, dtype=torch.int32), device) for row in rows]
 
-        return self._run(clip.text_spec, "text_model.", texts, inputs)
+        return self._run(clip.text_spec, "text", texts, inputs)
+
+    def require_room(self) -> None:
+        """Downloads no weights."""
+        for need in self._needs.values():
+            self._shelf.require(need)
 
     def warm_up(self) -> None:
         self.embed_texts(_COMMONPLACES[:1])
@@ -104,20 +110,19 @@ class Embedder:
     def _run(
         self,
         make_spec: Callable[[clip.ClipWeights], GraphSpec],
-        prefix: str,
+        tower: str,
         items: Sequence[Any],
         inputs: Callable[[Sequence[Any]], list[Tensor]],
     ) -> Tensor:
         """Float32, on the host."""
         spec = make_spec(Weights(self._checkpoint, self.placement))
-        shapes = {k: v for k, v in self._checkpoint.tensor_shapes().items() if k.startswith(prefix)}
 
         def load(resources: ExitStack) -> Graph:
             with loading(self.name, ClipCheckpoint.setting):
                 return load_graph(spec, self._cache, resources)
 
         vectors = []
-        with self._shelf.use(spec.name, weight_bytes(shapes, self.placement), load) as graph:
+        with self._shelf.use(self._needs[tower], load) as graph:
             for start in range(0, len(items), self.batch_size):
                 with self._running, torch.inference_mode(), fp32_convolutions(self.placement):
                     (output,) = graph(*inputs(items[start : start + self.batch_size]))
@@ -130,7 +135,24 @@ class Embedder:
         return stacked
 
     @cached_property
+    def _needs(self) -> dict[str, Need]:
+        outline, needs = ClipCheckpoint.outline(self.name), {}
+        for tower, prefix in _TOWER_PREFIXES.items():
+            shapes = {k: v for k, v in outline.tensor_shapes().items() if k.startswith(prefix)}
+            length, width = outline.shape(f"{prefix}embeddings.position_embedding.weight")
+            mlp_width, _ = outline.shape(f"{prefix}encoder.layers.0.mlp.fc1.weight")
+            needs[tower] = Need(
+                f"retrieval {tower}",
+                weight_bytes(shapes, self.placement),
+                encoder_bytes(
+                    self.batch_size * length, width, mlp_width, self.placement.dtype.itemsize
+                ),
+            )
+        return needs
+
+    @cached_property
     def _checkpoint(self) -> ClipCheckpoint:
+        self.require_room()
         return ClipCheckpoint.open(self.name)
 
     @cached_property

@@ -2,17 +2,32 @@
 
 import gc
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from magus_engines.errors import MagusError, ModelError
+from magus_engines.errors import MagusError
 from magus_runtime.budget import MemoryBudget
 
 T = TypeVar("T")
+
+
+class Need(NamedTuple):
+    name: str
+    weight_bytes: int  # for as long as the model is loaded
+    working_bytes: int = 0  # for each use of it
+
+    @property
+    def weights(self) -> dict[str, int]:
+        return {self.name: self.weight_bytes}
+
+    @property
+    def activations(self) -> dict[str, int]:
+        return {"its activations": self.working_bytes}
 
 
 @dataclass
@@ -29,14 +44,26 @@ class Shelf:
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
         self._entries: dict[str, _Entry] = {}  # least recently used first
+        self._reserved: Mapping[str, int] = {}
         self._is_closed = False
         self._changed = threading.Condition()
 
+    @property
+    def room_bytes(self) -> float:
+        """Beside the main model, with the shelf empty. Infinite on a CPU with no limit."""
+        return self._budget.room_bytes - sum(self._reserved.values())
+
+    def require(self, need: Need) -> None:
+        """Refuses a model for which no unloading or waiting would make room."""
+        self._budget.require(need.weights, need.activations, self._reserved)
+
     @contextmanager
-    def use(self, name: str, size_bytes: int, load: Callable[[ExitStack], T]) -> Iterator[T]:
+    def use(self, need: Need, load: Callable[[ExitStack], T]) -> Iterator[T]:
         """Blocks. A thread must not use one model while it holds another, or both might wait."""
+        working = ExitStack()
         with self._changed:
-            entry = self._entry(name, size_bytes)
+            entry = self._entry(need)
+            working.enter_context(self._budget.claim(need.activations))
             entry.num_users += 1
         try:
             with entry.loading:
@@ -45,16 +72,44 @@ class Shelf:
             yield entry.model
         finally:
             with self._changed:
+                working.close()
                 entry.num_users -= 1
                 if not entry.num_users and (entry.model is None or self._is_closed):
-                    self._unload(name)
+                    self._unload(need.name)
                 self._changed.notify_all()
 
-    def reserve(self, sizes_bytes: Mapping[str, int], resources: ExitStack) -> None:
-        """Room for the main model, which stays until `resources` close. Blocks."""
+    @contextmanager
+    def spare(self, sizes_bytes: Sequence[int]) -> Iterator[int]:
+        """Within `use`, holds the largest of these rising sizes that is free, and gives its index.
+
+        The first is 0. Nothing is unloaded or waited for.
+        """
+        held = ExitStack()
         with self._changed:
-            while not self._claim_or_make_room(sizes_bytes, resources):
-                pass
+            index = bisect_right(sizes_bytes, self._budget.free_bytes) - 1
+            held.enter_context(self._budget.claim({"a larger batch": sizes_bytes[index]}))
+        try:
+            yield index
+        finally:
+            with self._changed:
+                held.close()
+
+    @contextmanager
+    def reserve(self, sizes_bytes: Mapping[str, int]) -> Iterator[None]:
+        """Room for the main model. Blocks."""
+        held = ExitStack()
+        with self._changed:
+            self._budget.require(sizes_bytes)
+            while sum(sizes_bytes.values()) > self._budget.free_bytes:
+                self._make_room()
+            held.enter_context(self._budget.claim(sizes_bytes))
+            self._reserved = sizes_bytes
+        try:
+            yield
+        finally:
+            with self._changed:
+                held.close()
+                self._reserved = {}
 
     def close(self) -> None:
         """A model in use goes when its user is done."""
@@ -63,27 +118,24 @@ class Shelf:
             for name in self._idle():
                 self._unload(name)
 
-    def _entry(self, name: str, size_bytes: int) -> _Entry:
+    def _entry(self, need: Need) -> _Entry:
+        """Once there is room for the activations too, so that nobody waits while holding any."""
         while not self._is_closed:
-            if name in self._entries:
-                return self._entries.setdefault(name, self._entries.pop(name))
-            entry = _Entry()
-            if self._claim_or_make_room({name: size_bytes}, entry.resources):
-                self._entries[name] = entry
+            self.require(need)
+            is_new = need.name not in self._entries
+            if need.working_bytes + is_new * need.weight_bytes <= self._budget.free_bytes:
+                entry = self._entries.pop(need.name, None) or _Entry()
+                if is_new:
+                    entry.resources.enter_context(self._budget.claim(need.weights))
+                return self._entries.setdefault(need.name, entry)
+            self._make_room(sparing=need.name)
         raise MagusError("the model is closed")
 
-    def _claim_or_make_room(self, sizes_bytes: Mapping[str, int], resources: ExitStack) -> bool:
-        try:
-            resources.enter_context(self._budget.claim(sizes_bytes))
-        except ModelError:
-            if not self._entries:
-                raise
-            if idle := self._idle():
-                self._unload(idle[0])
-            else:
-                self._changed.wait()
-            return False
-        return True
+    def _make_room(self, sparing: str | None = None) -> None:
+        if idle := [name for name in self._idle() if name != sparing]:
+            self._unload(idle[0])
+        else:
+            self._changed.wait()
 
     def _idle(self) -> list[str]:
         return [name for name, entry in self._entries.items() if not entry.num_users]

@@ -1,6 +1,7 @@
 """The `synthesize` operation: prompts to pictures, videos or sounds."""
 
 import asyncio
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -13,16 +14,18 @@ from PIL import Image
 
 from magus_engines.cache import EngineCache
 from magus_engines.diffusion import load
+from magus_engines.diffusion.footprint import Footprint, footprint
 from magus_engines.diffusion.recipe import MAX_SAMPLES, Batch, Generator, Recipe, Samples
 from magus_engines.diffusion.repository import Repository
 from magus_engines.errors import MagusError, first_line, is_out_of_memory
+from magus_engines.placement import Placement
 from magus_engines.pretrained import explained
 from magus_engines.progress import progress_bar
 from magus_runtime.clips import Sound, Video
 from magus_runtime.media import Picture
 from magus_runtime.precedence import Precedence
 from magus_runtime.processors.base import Source
-from magus_runtime.shelf import Shelf
+from magus_runtime.shelf import Need, Shelf
 
 
 class Estimate(NamedTuple):
@@ -52,6 +55,7 @@ class Synthesizer:
         self._recipes, self._backend, self._device = recipes, backend, device
         self._cache, self._shelf = cache, shelf
         self._repositories: dict[str, Repository] = {}
+        self._footprints: dict[str, Footprint] = {}  # by modality
         self._turns = {recipe.name: threading.Lock() for recipe in recipes.values()}
         self._is_closed = False
 
@@ -59,8 +63,13 @@ class Synthesizer:
         """What is being made fails at its next step."""
         self._is_closed = True
 
+    def require_room(self, modality: str) -> None:
+        """Downloads no weights. It blocks."""
+        if self._shelf.room_bytes < math.inf:
+            self._shelf.require(self._need(self._recipes[modality]))
+
     async def estimate(self, modality: str) -> Estimate:
-        """Downloads nothing. Raises `ModelError` for a generator that cannot be found."""
+        """Fetches no weights. A generator that is missing or too large is a `ModelError`."""
         return await asyncio.to_thread(self._estimate, self._recipes[modality])
 
     async def synthesize(
@@ -87,22 +96,54 @@ class Synthesizer:
                 self._repositories[recipe.name] = Repository(recipe.name)
         return self._repositories[recipe.name]
 
+    def _placement(self, recipe: Recipe) -> Placement:
+        return load.place(recipe, self._backend, self._device)
+
+    def _footprint(self, recipe: Recipe) -> Footprint:
+        """Recipes that share a loaded model take turns if one of them must."""
+        if recipe.modality not in self._footprints:
+            repository, placement = self._repository(recipe), self._placement(recipe)
+            with explained(recipe.name, recipe.setting):
+                sharing = {
+                    modality: footprint(repository, other, placement)
+                    for modality, other in self._recipes.items()
+                    if (other.name, other.precision) == (recipe.name, recipe.precision)
+                }
+            takes_turns = any(
+                sizes.resident_bytes + sizes.working_bytes(1) > self._shelf.room_bytes
+                for sizes in sharing.values()
+            ) and load.can_take_turns(repository, recipe.setting, placement)
+            self._footprints |= {
+                modality: sizes._replace(takes_turns=takes_turns)
+                for modality, sizes in sharing.items()
+            }
+        return self._footprints[recipe.modality]
+
+    def _need(self, recipe: Recipe) -> Need:
+        sizes, precision = self._footprint(recipe), self._placement(recipe).precision
+        name = f"{recipe.name} in {precision}{' by turns' if sizes.takes_turns else ''}"
+        return Need(name, sizes.resident_bytes, sizes.working_bytes(1))
+
     def _estimate(self, recipe: Recipe) -> Estimate:
-        repository = self._repository(recipe)
-        speed = load.flops_per_s(load.place(recipe, self._backend, self._device))
+        self.require_room(recipe.modality)
+        repository, speed = self._repository(recipe), load.flops_per_s(self._placement(recipe))
         return Estimate(repository.download_bytes, load.sample_flops(repository, recipe) / speed)
 
     def _make(self, batch: Batch, is_unwanted: threading.Event) -> Made:
         recipe = batch.recipe
-        repository, placement = (
-            self._repository(recipe),
-            load.place(recipe, self._backend, self._device),
-        )
+        need, sizes = self._need(recipe), self._footprint(recipe)
+        counts = range(1, min(len(batch.prompts), MAX_SAMPLES) + 1)
+        extra_bytes = [sizes.working_bytes(count) - need.working_bytes for count in counts]
 
         def load_generator(resources: ExitStack) -> Generator:
-            on_torch = load.place(recipe, "torch", self._device)
             return load.load_generator(
-                repository, recipe.setting, placement, self._cache, resources, on_torch
+                self._repository(recipe),
+                recipe.setting,
+                self._placement(recipe),
+                self._cache,
+                resources,
+                on_torch=load.place(recipe, "torch", self._device),
+                takes_turns=sizes.takes_turns,
             )
 
         def require_wanted() -> None:
@@ -116,15 +157,16 @@ class Synthesizer:
 
         with self._turns[recipe.name]:
             require_wanted()
+            self._shelf.require(need)
             with explained(recipe.name, recipe.setting):
-                size_bytes = load.weight_bytes(repository, placement)
-            name = f"{recipe.name} in {placement.precision}"
+                _ = self._repository(recipe).folder  # downloaded while no room or lock is held
             with (
-                self._shelf.use(name, size_bytes, load_generator) as generator,
+                self._shelf.use(need, load_generator) as generator,
+                self._shelf.spare(extra_bytes) as fitting,
                 progress_bar(f"Denoising the {recipe.modality}", recipe.steps) as update,
             ):
                 give_way = self._precedence.yielder()
-                parts = _sample_all(generator, batch._replace(on_step=on_step))
+                parts = _sample_all(generator, batch._replace(on_step=on_step), counts[fitting])
         return Made(
             [_as_media(array, part.rate_hz, batch) for part in parts for array in part.arrays],
             {f"{recipe.modality} {engine}": where for engine, where in generator.backends.items()},
@@ -133,10 +175,10 @@ class Synthesizer:
 
 
 @torch.inference_mode()
-def _sample_all(generator: Generator, batch: Batch) -> list[Samples]:
-    """In batches as large as memory allows."""
+def _sample_all(generator: Generator, batch: Batch, size: int) -> list[Samples]:
+    """In batches of that size, or smaller ones if memory runs out all the same."""
     parts: list[Samples] = []
-    recipe, start, size = batch.recipe, 0, min(len(batch.prompts), MAX_SAMPLES)
+    recipe, start = batch.recipe, 0
     while start < len(batch.prompts):
         prompts, seeds = batch.prompts[start : start + size], batch.seeds[start : start + size]
         try:

@@ -100,11 +100,16 @@ class Components:
         cache: EngineCache,
         resources: ExitStack,
         on_torch: Placement,
+        takes_turns: bool = False,
     ) -> None:
-        """`on_torch` is for what is never exported: text encoders, and pipelines that plug in."""
+        """`on_torch` is for what is never exported: text encoders, and pipelines that plug in.
+
+        With `takes_turns`, only the model whose graph ran last is on the device.
+        """
         self.repository, self.placement, self.device = repository, placement, placement.device
         self._setting, self._cache, self._resources = setting, cache, resources
-        self.on_torch = on_torch
+        self.on_torch, self._takes_turns = on_torch, takes_turns
+        self._on_device: str | None = None
         self.backends: dict[str, str] = {}
         self._graphs: dict[str, Graph] = {}
         self._models: dict[str, nn.Module] = {}  # on torch, a model's graphs share its weights
@@ -157,10 +162,13 @@ class Components:
             if weights.placement.backend != "torch":
                 return _Applied(weights.load(), forward)
             if component not in self._models:
+                self._take_turn(component)
                 tune(model := weights.load())
                 self._keep_fp32(model)
                 self._models[component] = model
-            return _Applied(self._models[component], forward)
+            applied = _Applied(self._models[component], forward)
+            applied.register_forward_pre_hook(lambda *_: self._take_turn(component))
+            return applied
 
         sizes = axis_sizes or {}
         spec = GraphSpec(
@@ -181,6 +189,17 @@ class Components:
             self._graphs[key] = load_graph(spec, self._cache, self._resources)
         self.backends[component] = str(spec.weights.placement)
         return self._graphs[key]
+
+    def _take_turn(self, component: str) -> None:
+        if not self._takes_turns or self._on_device == component:
+            return
+        self._on_device = None  # until the move has ended, since it may run out of memory
+        for name, model in self._models.items():
+            if name != component:
+                model.to("cpu")
+        if component in self._models:
+            self._models[component].to(self.device)
+        self._on_device = component
 
 
 def _noise(shapes: dict[str, Shape], axes: dict[str, int]) -> dict[str, Tensor]:

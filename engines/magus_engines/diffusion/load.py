@@ -1,6 +1,7 @@
 """Choosing what runs a pipeline, and saying beforehand what it will cost."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -8,7 +9,7 @@ from functools import cache
 import torch
 
 from magus_engines.cache import EngineCache
-from magus_engines.diffusion.recipe import FP32_COMPONENTS, Generator, Recipe
+from magus_engines.diffusion.recipe import Generator, Recipe
 from magus_engines.diffusion.repository import Repository
 from magus_engines.placement import Placement
 from magus_engines.pretrained import loading
@@ -33,27 +34,34 @@ def load_generator(
     cache: EngineCache,
     resources: ExitStack,
     on_torch: Placement | None = None,
+    takes_turns: bool = False,
 ) -> Generator:
+    """The last two are as for `Components`."""
     on_torch = on_torch or replace(placement, backend="torch")
     with loading(repository.name, setting):  # the imports take seconds, and are not thread-safe
-        from magus_engines.diffusion.audioldm import AudioLDM
         from magus_engines.diffusion.components import Components
         from magus_engines.diffusion.plugin import Plugin
-        from magus_engines.diffusion.stable_diffusion import StableDiffusion
-        from magus_engines.diffusion.wan import Wan
 
-        components = Components(repository, setting, placement, cache, resources, on_torch)
-        for family in (StableDiffusion, Wan, AudioLDM):
-            if family.suits(repository):
-                return family(components)
-        return Plugin(components)
+        components = Components(
+            repository, setting, placement, cache, resources, on_torch, takes_turns
+        )
+        return (_own_loop(repository) or Plugin)(components)
 
 
-def weight_bytes(repository: Repository, placement: Placement) -> int:
-    return sum(
-        count * (4 if component in FP32_COMPONENTS else placement.dtype.itemsize)
-        for component, count in repository.num_weights().items()
-    )
+def can_take_turns(repository: Repository, setting: str, placement: Placement) -> bool:
+    """An engine cannot leave the card, and a pipeline that plugs in runs as it is."""
+    if placement.backend != "torch" or placement.device.type == "cpu":
+        return False
+    with loading(repository.name, setting):
+        return _own_loop(repository) is not None
+
+
+def _own_loop(repository: Repository) -> Callable[..., Generator] | None:
+    from magus_engines.diffusion.audioldm import AudioLDM
+    from magus_engines.diffusion.stable_diffusion import StableDiffusion
+    from magus_engines.diffusion.wan import Wan
+
+    return next((loop for loop in (StableDiffusion, Wan, AudioLDM) if loop.suits(repository)), None)
 
 
 def sample_flops(repository: Repository, recipe: Recipe) -> float:

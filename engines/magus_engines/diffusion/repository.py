@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-from safetensors import safe_open
 
 from magus_engines.cache import EngineCache, digest_of, file_digest
+from magus_engines.checkpoint import file_shapes, hub_shapes
 
 _INDEX_FILE = "model_index.json"
 _SETTINGS_FILE = re.compile(r"[^/]+/[^/]+\.(json|txt|model|jinja)")
@@ -52,11 +52,21 @@ class Repository:
         return Path(folder)
 
     @cached_property
+    def _outline_folder(self) -> Path:
+        """The same folder, with no more downloaded than the configurations."""
+        if not self._missing:
+            return self.folder
+        configs = [file for file in self._sizes_bytes if file.endswith("/config.json")]
+        patterns = [_INDEX_FILE, *configs]
+        return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+
+    @cached_property
     def index(self) -> dict[str, Any]:
-        return json.loads((self.folder / _INDEX_FILE).read_text("utf-8-sig"))
+        return json.loads((self._outline_folder / _INDEX_FILE).read_text("utf-8-sig"))
 
     def config(self, component: str) -> dict[str, Any]:
-        return json.loads((self.folder / component / "config.json").read_text("utf-8-sig"))
+        path = self._outline_folder / component / "config.json"
+        return json.loads(path.read_text("utf-8-sig"))
 
     def require_whole(self) -> None:
         """A download that was cut short leaves a component without its files, or its weights."""
@@ -68,14 +78,12 @@ class Repository:
                     raise FileNotFoundError(f"files of its {component} are missing")
 
     def num_weights(self) -> dict[str, int]:
-        """By component."""
+        """By component. Downloads none of them."""
         counts: dict[str, int] = {}
         for file in filter(_WEIGHTS_FILE.fullmatch, self._sizes_bytes):
             count = self._sizes_bytes[file] // 4  # a pickle has no header to read
             if file.endswith(".safetensors"):
-                with safe_open(self.folder / file, framework="pt") as tensors:
-                    shapes = (tensors.get_slice(name).get_shape() for name in tensors.offset_keys())
-                    count = sum(map(math.prod, shapes))
+                count = sum(map(math.prod, self._shapes_in(file).values()))
             component = file.partition("/")[0]
             counts[component] = counts.get(component, 0) + count
         return counts
@@ -87,6 +95,11 @@ class Repository:
                 for file in self._files_of(component)
             ]
         )
+
+    def _shapes_in(self, file: str) -> dict[str, tuple[int, ...]]:
+        if file in self._missing:
+            return hub_shapes(self.name, file)
+        return file_shapes(self._outline_folder / file)
 
     def _files_of(self, component: str) -> list[str]:
         return [file for file in self._sizes_bytes if file.startswith(f"{component}/")]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from magus_engines.diffusion.recipe import Batch
 
-_CACHED_TEXTS = 32  # at 4 MiB each for Wan
+_CACHED_TEXTS = 32  # at 4 MiB each for Wan, on the host
 
 Predict = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]  # latents, timesteps, texts
 
@@ -21,7 +21,7 @@ class Sampler:
         self, scheduler: Any, encode_text: Callable[[str], Tensor], device: torch.device
     ) -> None:
         self._scheduler, self._device = scheduler, device
-        self._encode_text = lru_cache(_CACHED_TEXTS)(encode_text)
+        self._encode_text = lru_cache(_CACHED_TEXTS)(lambda text: encode_text(text).cpu())
 
     def schedule(self, num_steps: int) -> Any:
         """A scheduler of the caller's own, because one keeps the state of its run."""
@@ -44,7 +44,8 @@ class Sampler:
         guidance, timesteps = batch.recipe.guidance, scheduler.timesteps[first_step:]
         is_guided = guidance > 1
         prompts = [*([""] * len(latents) if is_guided else []), *batch.prompts]
-        texts = torch.cat([self._encode_text(prompt) for prompt in prompts]).float()
+        texts = torch.cat([self._encode_text(prompt) for prompt in prompts])
+        texts = texts.to(self._device).float()
         is_random = "generator" in inspect.signature(scheduler.step).parameters
         randomness = {"generator": generators} if is_random else {}
 

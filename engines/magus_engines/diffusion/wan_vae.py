@@ -4,7 +4,6 @@ Its convolutions look two steps back in time. That history is a graph's input an
 graphs are the same for a video of any length.
 """
 
-from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -18,25 +17,34 @@ _HISTORY_STEPS = 2
 _MAX_CONVOLUTIONS = 256
 
 
-def _run(vae: Any, x: Tensor, history: Sequence[Tensor], side: str) -> tuple[Tensor, list[Any]]:
-    """The output, and each convolution's history. One that the chunk skipped has no tensor."""
-    slots: list[Any] = [*history] or [None] * _MAX_CONVOLUTIONS
-    num_used = [0]
+class _InPlace(list[Tensor]):
+    """A new history overwrites the old. Each is gigabytes."""
+
+    def __setitem__(self, index: Any, history: Any) -> None:
+        self[index][:, :, -history.shape[2] :] = history
+
+
+def _run(vae: Any, x: Tensor, slots: list[Any] | None, side: str) -> Tensor:
     if side == "encoder":
-        x = vae.quant_conv(vae.encoder(x, slots, num_used))[:, : vae.config.z_dim]
-    else:
-        x = vae.decoder(vae.post_quant_conv(x), slots, num_used, first_chunk=not history)
-    return x, [
-        F.pad(slot, (0, 0, 0, 0, _HISTORY_STEPS - slot.shape[2], 0))
-        if isinstance(slot, Tensor)
-        else None
-        for slot in slots[: num_used[0]]
-    ]
+        return vae.quant_conv(vae.encoder(x, slots, [0]))[:, : vae.config.z_dim]
+    is_first = slots is None or slots[0] is None
+    return vae.decoder(vae.post_quant_conv(x), slots, [0], first_chunk=is_first)
 
 
-def _chunk(vae: Any, x: Tensor, *history: Tensor, side: str) -> list[Tensor]:
-    x, slots = _run(vae, x, history, side)
-    return [x, *(slot for slot in slots if slot is not None)]
+def _still(vae: Any, x: Tensor, side: str) -> list[Tensor]:
+    return [_run(vae, x, None, side)]
+
+
+def _chunk(vae: Any, x: Tensor, *history: Tensor, side: str, in_place: bool) -> list[Tensor]:
+    """The output, and the history of each convolution that the chunk did not skip."""
+    slots: list[Any] = (_InPlace if in_place else list)(history) or [None] * _MAX_CONVOLUTIONS
+    x = _run(vae, x, slots, side)
+    return [x, *(_padded(slot) for slot in slots if isinstance(slot, Tensor))]
+
+
+def _padded(history: Tensor) -> Tensor:
+    missing = _HISTORY_STEPS - history.shape[2]
+    return F.pad(history, (0, 0, 0, 0, missing, 0)) if missing else history
 
 
 class WanVae:
@@ -59,8 +67,12 @@ class WanVae:
 
     def _stream(self, side: str, x: Tensor, chunk_steps: int) -> Tensor:
         first_shape, next_shape = ((*x.shape[:2], n, *x.shape[3:]) for n in (1, chunk_steps))
+        graph, is_torch = self._components.graph, self._components.placement.backend == "torch"
+        if is_torch and x.shape[2] == 1:  # elsewhere it would be one more engine to build
+            still = partial(_still, side=side)
+            return graph(f"VAE {side} (still)", "vae", still, {"x": first_shape}, ["output"])(x)[0]
         shapes, is_kept = self._history_shapes(side, first_shape, next_shape)
-        graph, forward = self._components.graph, partial(_chunk, side=side)
+        forward = partial(_chunk, side=side, in_place=is_torch)
 
         names = ["output", *(f"history_{i}" for i in range(len(shapes)))]
         first = graph(

@@ -1,5 +1,6 @@
 """Taking a Transformers model from the shelf."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -11,10 +12,10 @@ import torch
 from magus_engines.isolation import own_default_dtype
 from magus_engines.pretrained import loading
 from magus_engines.tf32 import without_tf32
-from magus_runtime.shelf import Shelf
+from magus_runtime.shelf import Need, Shelf
 
 
-class Listener:
+class Listener(ABC):
     """Always runs in torch and in fp32: these models are small."""
 
     model_class: ClassVar[str]
@@ -27,6 +28,10 @@ class Listener:
     @property
     def rate_hz(self) -> int:
         return self._processor.feature_extractor.sampling_rate
+
+    def require_room(self) -> None:
+        """Downloads no weights."""
+        self._shelf.require(self._need)
 
     def save(self, folder: Path) -> None:
         processor = self._processor
@@ -43,7 +48,7 @@ class Listener:
                     without_tf32(model)
                 return model.to(self._device)
 
-        with self._shelf.use(self.name, self._size_bytes, load) as model, torch.inference_mode():
+        with self._shelf.use(self._need, load) as model, torch.inference_mode():
             yield model
 
     @cached_property
@@ -61,9 +66,13 @@ class Listener:
             return AutoProcessor.from_pretrained(self.name)
 
     @cached_property
-    def _size_bytes(self) -> int:
+    def _need(self) -> Need:
         with loading(self.name, self.setting), own_default_dtype(), torch.device("meta"):
-            return 4 * self._class(self._config()).num_parameters()
+            model = self._class(self._config())
+        return Need(self.name, 4 * model.num_parameters(), self._working_bytes(model.config))
+
+    @abstractmethod
+    def _working_bytes(self, config: Any) -> int: ...
 
     def _config(self) -> Any:
         from transformers import AutoConfig

@@ -29,6 +29,8 @@ _NAMES = """
 SOUNDS = [name.strip() for name in _NAMES.split(",")]
 _MAX_NAMES = 3
 _MIN_SHARE = 0.1  # of the probability; the likeliest is named in any case
+_BATCH_WINDOWS = 4
+_WINDOW_BYTES = 32 * 2**20  # of activations
 
 
 class Clap(Listener):
@@ -51,9 +53,16 @@ class Clap(Listener):
             [window.numpy() for window in windows], sampling_rate=self.rate_hz, return_tensors="pt"
         )
         with self._loaded() as model:
-            vectors = F.normalize(model.get_audio_features(**inputs.to(self._device)).pooler_output)
+            features = []
+            for rows in torch.arange(len(windows)).split(_BATCH_WINDOWS):
+                batch = {name: x[rows].to(self._device) for name, x in inputs.items()}
+                features.append(model.get_audio_features(**batch).pooler_output)
+            vectors = F.normalize(torch.cat(features))
             logits = model.logit_scale_a.exp() * vectors @ self._encoded_names(model).T
         return logits.softmax(dim=1).mean(dim=0)
+
+    def _working_bytes(self, config: Any) -> int:
+        return _BATCH_WINDOWS * _WINDOW_BYTES
 
     def _encoded_names(self, model: Any) -> Tensor:
         if self._name_vectors is None:

@@ -9,6 +9,7 @@ import torch
 
 from magus_engines.cache import EngineCache
 from magus_engines.checkpoint import CheckpointFiles
+from magus_runtime.budget import encoder_bytes
 from magus_runtime.clips import Cue, Samples
 from magus_runtime.hearing.models import Listener
 
@@ -60,7 +61,10 @@ class Whisper(Listener):
     model_class, setting = "WhisperForConditionalGeneration", _WhisperFiles.setting
 
     def digest(self, cache: EngineCache) -> str:
-        return _WhisperFiles.open(self.name).digest(cache)
+        if (files := _WhisperFiles.local(self.name)) is None:
+            self.require_room()
+            files = _WhisperFiles.open(self.name)
+        return files.digest(cache)
 
     def warm_up(self) -> None:
         self.hear(Window(0, np.zeros(RATE_HZ, np.float32)))
@@ -80,6 +84,11 @@ class Whisper(Listener):
             )
             first_timestamp = model.generation_config.no_timestamps_token_id + 1
         return self._cues(tokens[0].tolist(), first_timestamp, window)
+
+    def _working_bytes(self, config: Any) -> int:
+        heard, said = config.max_source_positions, config.max_target_positions
+        kv_bytes = 4 * 2 * config.decoder_layers * (heard + said) * config.d_model
+        return kv_bytes + encoder_bytes(heard, config.d_model, config.encoder_ffn_dim, 4)
 
     def _has_speech(self, model: Any, encoded: Any) -> bool:
         config = model.generation_config
