@@ -3,19 +3,15 @@
 import asyncio
 import logging
 import os
+import pickle
 import secrets
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, suppress
-from dataclasses import astuple
+from contextlib import suppress
 from typing import Any
 
 from magus.journal import Listener
 from magus.profile import Profile
-from magus.server.errors import ApiError, as_api_error
-from magus.server.exchange import items_of
+from magus.server.errors import ApiError
 from magus.server.orders import Gauges, Order
-from magus.server.watchdog import watch
-from magus.server.worker import Worker
 from magus_engines.cache import cache_dir
 from magus_engines.errors import InputError, MagusError
 
@@ -29,47 +25,13 @@ try:
     from ray import serve
     from ray.exceptions import RayActorError
     from ray.serve.exceptions import RayServeException
+
+    from magus.server import lifeline
+    from magus.server.replica import Replica
 except ImportError as error:  # also of a Ray without that extra
     raise InputError("--replicas needs Ray Serve; run `pip install 'ray[serve]'`") from error
 
-_REMEMBERED_MEDIA = 256  # by each replica, as models of Serve's multiplexing
 _ATTEMPTS = 3
-
-Event = tuple[str, Any]
-
-
-class Replica:
-    async def __init__(self, profile: Profile, shared: str) -> None:  # type: ignore[misc]
-        if not await asyncio.to_thread(os.path.exists, shared):
-            raise MagusError(
-                f"a replica cannot see {cache_dir()}; share MAGUS_CACHE among all nodes"
-            )
-        self._worker = Worker(profile)
-        await self._worker.start()
-        self._name = serve.get_replica_context().replica_id.unique_id
-        watch(self._worker.trouble)
-
-    @serve.multiplexed(max_num_models_per_replica=_REMEMBERED_MEDIA)
-    async def _remember(self, affinity: str) -> str:
-        """Tells the router that this replica's caches have that media."""
-        return affinity
-
-    async def run(self, order: Order) -> AsyncIterator[Event]:
-        async def work(send: Callable[[Event], None]) -> None:
-            ending: Event
-            try:
-                ending = "reply", await self._worker.run(order, lambda *event: send(event))
-            except Exception as error:
-                ending = "error", astuple(as_api_error(error))
-            send(("gauges", {self._name: self._worker.gauges()["0"]}))
-            send(ending)
-
-        if affinity := serve.get_multiplexed_model_id():
-            await self._remember(affinity)
-        async with aclosing(items_of(work)) as events:
-            async for event in events:
-                assert event is not None
-                yield event
 
 
 class Cluster:
@@ -80,6 +42,7 @@ class Cluster:
             raise InputError("Ray gives each replica its GPU; use --device cuda, with no number")
         self._profile, self.size, self._name = profile, size, f"magus-{secrets.token_hex(4)}"
         self._handle: Any = None
+        self._lifeline: Any = None
         self._gauges: dict[str, Gauges] = {}  # as of each replica's last reply, the newest last
         self._address = address = os.environ.get("RAY_ADDRESS")
         own = {} if address else {"include_dashboard": False}
@@ -123,7 +86,7 @@ class Cluster:
         return None  # a replica ends its own process, and Serve replaces it
 
     def abandon(self) -> None:
-        if self._address:  # where the replicas would outlive us, and keep their GPUs
+        if self._address:  # so that the GPUs are free by the time that we have ended
             with suppress(RayServeException):
                 serve.delete(self._name)
 
@@ -137,7 +100,9 @@ class Cluster:
         if on_gpus and num_gpus < self.size:
             raise InputError(f"{self.size} replicas need as many GPUs, and Ray has {num_gpus}")
         num_threads = max(1, int(ray.cluster_resources().get("CPU", 1)) // self.size)
-        variables = {
+        key_names = filter(None, (remote.api_key_env for remote in profile.remote.values()))
+        self._lifeline = lifeline.extend(self._name, lifeline.forwarded_variables(key_names))
+        variables = {  # Ray shows these to anyone
             "MAGUS_CACHE": str(cache_dir().absolute()),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(num_threads)),
         }
@@ -154,7 +119,8 @@ class Cluster:
                 "runtime_env": {"env_vars": variables},
             },
         )
-        application = deployment.bind(profile, str((cache_dir() / "uploads").absolute()))
+        uploads = str((cache_dir() / "uploads").absolute())
+        application = deployment.bind(pickle.dumps(profile), uploads)
         try:
             return serve.run(application, name=self._name, route_prefix=None, logging_config=quiet)
         except RuntimeError as error:
