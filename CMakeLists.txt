@@ -13,6 +13,7 @@ function(add_module package name)
 endfunction()
 
 add_module(magus_runtime _core csrc/beam_scheduler.cpp csrc/prefix_tree.cpp csrc/bindings.cpp)
+add_module(magus_kernels _planner csrc/attention_plan.cpp csrc/attention_plan_bindings.cpp)
 
 # A module for each instruction set, so that none runs another's copy of an inline function.
 set(flags_avx2 -mavx2 -mfma)

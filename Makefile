@@ -41,7 +41,8 @@ sanitize: install
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath $(SANITIZED)) OMP_NUM_THREADS=1 \
 		pytest $(WORKERS) --capture=sys -k 'not triton and not twin-' tests/sanitized.py \
-		tests/test_beam_scheduler.py tests/test_prefix_tree.py tests/test_native.py tests/test_confidence.py
+		tests/test_beam_scheduler.py tests/test_prefix_tree.py tests/test_attention_plan.py \
+		tests/test_native.py tests/test_confidence.py
 
 lint: install
 	$(BIN)/ruff check

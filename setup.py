@@ -14,7 +14,8 @@ IS_X86_LINUX = (sys.platform, platform.machine()) == ("linux", "x86_64")
 # The native kernels take most of the build's time, and a GPU does not use them.
 HAS_NATIVE = IS_X86_LINUX and not os.environ.get("MAGUS_NO_NATIVE")
 INSTRUCTION_SETS = ["avx2", "avx512", "avx512_vnni"] if HAS_NATIVE else []
-MODULES = ["magus_runtime._core", *(f"magus_kernels._{name}" for name in INSTRUCTION_SETS)]
+MODULES = ["magus_runtime._core", "magus_kernels._planner"]
+MODULES += [f"magus_kernels._{name}" for name in INSTRUCTION_SETS]
 
 
 class CMakeBuild(build_ext):

@@ -41,11 +41,10 @@ def measure(device: torch.device, tiny: bool) -> dict[str, Any]:
         return {"ms": ms, "bytes_moved": moved, "gb_s": gb_s, "share_of_bandwidth": share}
 
     def decode(branches: int, prefix: int, tail: int) -> dict[str, float]:
-        own = np.eye(branches, dtype=np.bool_).repeat(tail, axis=1)
-        mask = np.hstack([np.ones((branches, prefix), np.bool_), own])
-        slots = np.random.default_rng(0).permutation(mask.shape[1]).astype(np.int32)
+        slots = np.random.default_rng(0).permutation(prefix + branches * tail).astype(np.int32)
+        paths = [np.append(slots[:prefix], own) for own in slots[prefix:].reshape(branches, tail)]
         tiling = Tiling.choose(branches, heads, kv_heads, torch.bfloat16, device)
-        plan = plan_work([(np.arange(branches, dtype=np.int32), slots, mask)], branches, tiling)
+        plan = plan_work(paths, [1] * branches, tiling)
         work = Work(*(torch.tensor(array, device=device) for array in plan))
         queries, keys, values = qkv = inputs(branches, len(slots))
         return {

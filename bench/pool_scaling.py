@@ -11,9 +11,10 @@ from magus_engines.cache import EngineCache
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.decoder import DecoderEngine
 from magus_engines.graphs.layers import Weights
-from magus_engines.load import load_decoder
+from magus_engines.load import EngineLoader, EngineOptions
 from magus_engines.placement import Placement
-from magus_engines.step import Group, Step
+from magus_engines.step import Step
+from magus_engines.transfer import to_device
 
 _POOL_TOKENS = (2048, 32_768)
 _SEEN_TOKENS = 256
@@ -26,10 +27,10 @@ def _steps(engine: DecoderEngine, pool_tokens: int) -> tuple[Step, Step]:
 
     def step(start: int, stop: int) -> Step:
         positions = np.arange(start, stop, dtype=np.int32)
-        rows, mask = positions - start, np.arange(stop) <= positions[:, None]
-        groups = [Group(rows, slots[:start], mask)]
+        embeddings = engine.embed(to_device(positions + 1, engine.placement.device))
+        last_row = positions[-1:] - start
         return Step(
-            engine.embed(positions + 1), positions[None], slots[start:stop], groups, rows[-1:]
+            embeddings, positions[None], [slots[:stop]], [stop - start], slots[start:stop], last_row
         )
 
     return step(0, _SEEN_TOKENS), step(_SEEN_TOKENS, _SEEN_TOKENS + 1)
@@ -40,7 +41,8 @@ def measure(checkpoint: Checkpoint, placement: Placement, cache: EngineCache) ->
     with ExitStack() as resources:
         cases = {}
         for pool_tokens in _POOL_TOKENS:
-            engine = load_decoder(weights, pool_tokens, _SEEN_TOKENS, cache, resources)
+            loader = EngineLoader(weights, EngineOptions(), cache, resources)
+            engine = loader.decoder(pool_tokens, _SEEN_TOKENS)
             prefill, decode = _steps(engine, pool_tokens)
             engine.run(prefill)
             cases[pool_tokens] = engine, decode

@@ -76,8 +76,16 @@ void bind_prefix_tree(py::module_& m) {
            })
       .def("fork", [](PrefixTree& self, Slot parent,
                       const KeyArray& keys) { return as_array(self.fork(parent, as_keys(keys))); })
+      .def("advance",  // with an index, since slicing in Python would take longer than the call
+           [](PrefixTree& self, Slot tip, const KeyArray& keys, std::size_t index) {
+             const auto all = as_keys(keys);
+             if (index >= all.size()) throw std::out_of_range("there is no such key");
+             return self.advance(tip, all[index]);
+           })
+      .def("rename", &PrefixTree::rename)
       .def("commit", &PrefixTree::commit)
       .def("rollback", &PrefixTree::rollback)
+      .def("is_reserved", &PrefixTree::is_reserved)
       .def("pin", &PrefixTree::pin)
       .def("unpin", &PrefixTree::unpin)
       .def("evict", &PrefixTree::evict)

@@ -53,12 +53,37 @@ std::vector<Slot> PrefixTree::fork(Slot parent, std::span<const TokenKey> keys) 
   return branch;
 }
 
-void PrefixTree::commit() {
-  for (Slot slot : reserved_) {
+std::pair<Slot, bool> PrefixTree::advance(Slot tip, const TokenKey& key) {
+  if (tip != kRoot) require_pinned(tip);
+  auto path = match(tip, {&key, 1});
+  const bool is_new = path.empty();
+  if (is_new) path = fork(tip, {&key, 1});
+  if (path.empty()) throw std::logic_error("the pool is full");
+  pin(path[0]);
+  unpin(tip);
+  return {path[0], is_new};
+}
+
+void PrefixTree::rename(Slot slot, std::int64_t token) {
+  if (slot == kRoot) throw std::out_of_range("the root has no token");
+  require_live(slot);
+  Edge edge = nodes_[slot].edge;
+  edge.key[0] = token;
+  if (children_.emplace(edge, slot).second) children_.erase(std::exchange(nodes_[slot].edge, edge));
+}
+
+void PrefixTree::commit(int count) {
+  if (count < 0 || count > std::ssize(reserved_)) throw std::logic_error("fewer are reserved");
+  for (Slot slot : std::span(reserved_).first(count)) {
     nodes_[slot].state = State::kCached;
     release(slot);
   }
-  reserved_.clear();
+  reserved_.erase(reserved_.begin(), reserved_.begin() + count);
+}
+
+bool PrefixTree::is_reserved(Slot slot) const {
+  require_live(slot);
+  return slot != kRoot && nodes_[slot].state == State::kReserved;
 }
 
 void PrefixTree::rollback() {
@@ -79,9 +104,8 @@ void PrefixTree::pin(Slot slot) {
 }
 
 void PrefixTree::unpin(Slot slot) {
-  require_live(slot);
   if (slot == kRoot) return;
-  if (nodes_[slot].pins == 0) throw std::logic_error("the slot is not pinned");
+  require_pinned(slot);
   --nodes_[slot].pins;
   release(slot);
 }
@@ -97,6 +121,11 @@ void PrefixTree::require_live(Slot slot) const {
   if (slot < 0 || slot >= capacity() || nodes_[slot].state == State::kFree) {
     throw std::out_of_range("slot " + std::to_string(slot) + " is not in the tree");
   }
+}
+
+void PrefixTree::require_pinned(Slot slot) const {
+  require_live(slot);
+  if (nodes_[slot].pins == 0) throw std::logic_error("the slot is not pinned");
 }
 
 // Both walks end at the first slot that was, or stays, held: moving a pin down costs O(1).

@@ -16,6 +16,7 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace magus {
@@ -39,10 +40,19 @@ class PrefixTree {
   // pool runs out. The first key must be new there: match() first.
   std::vector<Slot> fork(Slot parent, std::span<const TokenKey> keys);
 
-  // The step that computes the reserved slots succeeded, or failed. Before a rollback, their pins
-  // must be gone.
-  void commit();
+  // A decode step's match(), fork() and moving of the pin, in one. Returns the child of `tip` with
+  // that key, and whether it was reserved just now. The pool must have room for it.
+  std::pair<Slot, bool> advance(Slot tip, const TokenKey& key);
+
+  // Tells a slot its token, if it was reserved under a placeholder while that was being sampled.
+  // If a sibling has the token already, the slot keeps its placeholder and nobody matches it.
+  void rename(Slot slot, std::int64_t token);
+
+  // Two steps may be in flight. The older one, with the first `count` reserved slots, succeeded.
+  void commit(int count);
+  // A step failed, and all reserved slots go. Their pins must be gone.
   void rollback();
+  bool is_reserved(Slot slot) const;
 
   // Pins count, and protect the whole path. Pinning kRoot does nothing.
   void pin(Slot slot);
@@ -81,6 +91,7 @@ class PrefixTree {
   };
 
   void require_live(Slot slot) const;
+  void require_pinned(Slot slot) const;
   void hold(Slot slot);
   void release(Slot slot);
   void free_idle(Slot slot);

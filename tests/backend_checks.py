@@ -45,9 +45,9 @@ def _check_a_crowd(model, thinker):
     decoder = model.loop.executor.decoder
     with patch.object(decoder, "run", wraps=decoder.run) as run:
         generations = asyncio.run(generate_all())
-    steps = [call.args[0] for call in run.call_args_list]
-    assert max(len(step.groups) for step in steps) > MAX_GROUPS
-    assert max(len(group.rows) for step in steps for group in step.groups) > MAX_SHARED_WIDTH
+    steps = [decoder._grouper.groups(call.args[0]) for call in run.call_args_list]
+    assert max(map(len, steps)) > MAX_GROUPS
+    assert max(len(group.rows) for groups in steps for group in groups) > MAX_SHARED_WIDTH
 
     for prompt, got in zip(prompts, generations, strict=True):
         tokens = torch.tensor([model.encode(prompt).tokens + got.tokens[:-1]])

@@ -16,6 +16,7 @@ from magus.cli import main
 from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.placement import Placement
+from magus_kernels import dispatch
 from tests import tiny, tiny_retrieval
 
 collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
@@ -229,3 +230,9 @@ def fake_cuda():
 def fast_cuda():
     """As `fake_cuda`, with each kernel's torch twin in its place."""
     yield from _fake_card(twins=True)
+
+
+@pytest.fixture(autouse=True)
+def _triton_is_trusted_anew():
+    yield
+    dispatch.FAULTS.clear()

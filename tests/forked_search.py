@@ -1,12 +1,14 @@
 """A forked search on a decoder, through the real scheduler and executor but in this thread."""
 
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import numpy as np
 
+from magus_engines import first_use
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.graphs.layers import Weights
-from magus_engines.load import load_decoder
+from magus_engines.load import EngineLoader, EngineOptions
 from magus_engines.placement import Placement
 from magus_runtime.calls import Account, Call, Pick
 from magus_runtime.executor import Executor
@@ -50,20 +52,25 @@ def rounds(prefix_tokens, forced=None):
 def load(folder, device, precision, step_tokens, **switches):
     placement = Placement.resolve("torch", str(device), precision)
     weights = Weights(Checkpoint.open(str(folder)), placement)
-    return load_decoder(weights, POOL_TOKENS, step_tokens, None, ExitStack(), **switches)
+    with patch.object(first_use, "find_fault", return_value=None):  # the tests are the check
+        loader = EngineLoader(
+            weights, EngineOptions(backend="torch", **switches), None, ExitStack()
+        )
+        return loader.decoder(POOL_TOKENS, step_tokens)
 
 
 def run_steps(decoder, rounds, step_tokens):
     """Yields each step's plan once it has run."""
     scheduler = Scheduler(POOL_TOKENS, step_tokens, 1, lambda span: True)
-    executor = Executor(decoder, None, POOL_TOKENS)
+    executor = Executor(decoder, None)
     for branches in rounds:
         for branch in branches:
             scheduler.add(branch)
         while scheduler.running or scheduler.waiting:
             plan = scheduler.plan()
-            outcomes = executor.run(plan, {call: call.picks() for call in plan.ready})
-            scheduler.commit()
+            picks = {call: call.picks() for call in plan.ready}
+            outcomes = executor.outcomes(executor.sample(plan, executor.forward(plan), picks))
+            scheduler.commit(plan)
             for call, outcome in outcomes.items():
                 if call.accept(*outcome):
                     scheduler.remove(call)

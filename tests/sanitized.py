@@ -7,7 +7,8 @@ from magus_kernels.native import instruction_sets
 
 
 def test_the_modules_are_instrumented():
-    for name in ["magus_runtime._core", *(f"magus_kernels._{isa}" for isa in instruction_sets())]:
+    kernels = [f"magus_kernels._{name}" for name in ["planner", *instruction_sets()]]
+    for name in ["magus_runtime._core", *kernels]:
         binary = Path(find_spec(name).origin).read_bytes()
         assert b"__asan_report" in binary
         assert b"__ubsan_handle" in binary

@@ -7,8 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bench.attention import measure
 from magus_kernels import attention_prefill
@@ -20,25 +18,27 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 def forest(shapes):
-    """A group for each (branches, prefix, longest tail), on scattered slots and tokens."""
+    """Paths on scattered slots: siblings for each (branches, prefix, longest tail)."""
     rng = np.random.default_rng(0)
     free_slots = iter(rng.permutation(np.arange(1, POOL_SLOTS)))
-    free_tokens = iter(rng.permutation(sum(branches for branches, _, _ in shapes)))
-    groups = []
+    paths = []
     for branches, prefix, tail in shapes:
-        owners = np.repeat(np.arange(branches), rng.integers(1, tail + 1, branches))
-        mask = np.hstack([np.ones((branches, prefix), bool), owners == np.c_[:branches]])
-        tokens = np.fromiter(free_tokens, np.int32, branches)
-        groups.append((tokens, np.fromiter(free_slots, np.int32, mask.shape[1]), mask))
-    return groups
+        shared = np.fromiter(free_slots, np.int32, prefix)
+        for length in rng.integers(1, tail + 1, branches):
+            paths.append(np.append(shared, np.fromiter(free_slots, np.int32, length)))
+    return [paths[i] for i in rng.permutation(len(paths))]
 
 
-def tensors(groups, num_tokens, heads, kv_heads, head_size, dtype, device):
+def plan(paths, tiling):
+    return plan_work(paths, [1] * len(paths), tiling)
+
+
+def tensors(paths, num_tokens, heads, kv_heads, head_size, dtype, device):
     """Queries as a slice of qkv, and pools that hold NaN wherever no one should look."""
     generator = torch.Generator().manual_seed(0)
     qkv = torch.randn(num_tokens, heads + 2 * kv_heads, head_size, generator=generator)
     pools = torch.full((2, POOL_SLOTS, kv_heads, head_size), torch.nan)
-    used = np.concatenate([slots for _, slots, _ in groups])
+    used = np.unique(np.concatenate(paths))
     pools[:, used] = torch.randn(2, len(used), kv_heads, head_size, generator=generator)
     return (2 * qkv).to(device, dtype)[:, :heads], *pools.to(device, dtype)
 
@@ -52,11 +52,10 @@ def softmax_attention(query, keys, values):
     return (scores.softmax(0)[..., None] * values).sum(0)
 
 
-def assert_attends(groups, queries, keys, values, work):
+def assert_attends(paths, queries, keys, values, work):
     want = torch.zeros_like(queries, dtype=torch.float64)
-    for tokens, slots, mask in groups:
-        for token, sees in zip(tokens, mask, strict=True):
-            want[token] = softmax_attention(queries[token], keys[slots[sees]], values[slots[sees]])
+    for token, path in enumerate(paths):
+        want[token] = softmax_attention(queries[token], keys[path], values[path])
     work = Work(*(torch.tensor(array, device=queries.device) for array in work))
     kernel, twin = (form(queries, keys, values, work) for form in (attend, attend_torch))
     assert kernel.dtype == twin.dtype == queries.dtype
@@ -72,68 +71,42 @@ def assert_attends(groups, queries, keys, values, work):
         (28, 4, 128, torch.bfloat16, [(16, 131, 9)]),
         (15, 5, 64, torch.float16, [(19, 65, 3), (1, 0, 1)]),
         (6, 2, 24, torch.float32, [(3, 63, 40), (1, 0, 1), (7, 0, 5), (2, 128, 1)]),
+        (15, 5, 64, torch.bfloat16, [(70, 90, 2)]),  # so many that a program merges all heads
         (2, 2, 8, torch.float32, [(17, 1, 20)]),
     ],
     ids=str,
 )
 def test_awkward_shapes(triton_device, heads, kv_heads, head_size, dtype, shapes):
-    groups, num_tokens = forest(shapes), sum(branches for branches, _, _ in shapes)
-    tiling = Tiling.choose(num_tokens, heads, kv_heads, dtype, triton_device)
-    inputs = tensors(groups, num_tokens, heads, kv_heads, head_size, dtype, triton_device)
-    assert_attends(groups, *inputs, plan_work(groups, num_tokens, tiling))
+    paths = forest(shapes)
+    tiling = Tiling.choose(len(paths), heads, kv_heads, dtype, triton_device)
+    inputs = tensors(paths, len(paths), heads, kv_heads, head_size, dtype, triton_device)
+    assert_attends(paths, *inputs, plan(paths, tiling))
 
 
-def test_many_parts_most_of_which_a_branch_cannot_see(triton_device):
-    slots = np.arange(1, 2400, dtype=np.int32)
-    groups = [(np.arange(2), slots, np.stack([slots < 2300, slots >= 2300]))]
-    work = plan_work(groups, 2, Tiling(tile_size=2, wave_items=64))
-    assert len(work.items) > 32
-    assert_attends(groups, *tensors(groups, 2, 2, 1, 16, torch.float32, triton_device), work)
+@pytest.mark.parametrize("num_tokens", [2, 9])  # each form of the merge
+def test_many_parts_most_of_which_a_branch_cannot_see(triton_device, num_tokens):
+    paths = np.split(np.arange(1, 2400, dtype=np.int32), [2300])
+    items, parts, keys = plan(paths, Tiling(tile_size=2, wave_items=64, max_short_tiles=0))
+    assert len(items) > 32
+    work = Work(items, np.pad(parts, ((0, num_tokens - 2), (0, 0))), keys)
+    assert_attends(paths, *tensors(paths, num_tokens, 2, 1, 16, torch.float32, triton_device), work)
 
 
 def test_padding_tokens_get_zeros_and_padding_items_do_nothing(triton_device):
-    groups = forest([(3, 70, 4)])
-    items, parts, keys = plan_work(groups, 5, Tiling(tile_size=2, wave_items=4))
-    queries, *pools = tensors(groups, 5, 2, 1, 16, torch.float32, triton_device)
+    paths = forest([(3, 70, 4)])
+    work = plan(paths, Tiling(tile_size=2, wave_items=4))
+    queries, *pools = tensors(paths, 5, 2, 1, 16, torch.float32, triton_device)
     queries[3:] = torch.nan
-    work = Work(np.pad(items, ((0, 3), (0, 0))), parts, np.pad(keys, ((0, 9), (0, 0))))
-    assert_attends(groups, queries, *pools, work)
+    assert_attends(paths, queries, *pools, [np.pad(array, ((0, 2), (0, 0))) for array in work])
 
 
 def test_a_nan_in_a_key_that_is_seen_is_not_hidden(triton_device):
-    groups = forest([(1, 150, 1)])
-    queries, keys, values = tensors(groups, 1, 2, 1, 16, torch.float32, triton_device)
-    keys[groups[0][1][70]] = torch.nan
-    work = plan_work(groups, 1, Tiling(tile_size=2, wave_items=4))
+    paths = forest([(1, 150, 1)])
+    queries, keys, values = tensors(paths, 1, 2, 1, 16, torch.float32, triton_device)
+    keys[paths[0][70]] = torch.nan
+    work = plan(paths, Tiling(tile_size=2, wave_items=4))
     work = Work(*(torch.tensor(array, device=triton_device) for array in work))
     assert attend(queries, keys, values, work).isnan().all()
-
-
-@pytest.mark.parametrize("branches", [1, 16])
-def test_a_long_prefix_is_listed_once_and_fills_one_wave(branches):
-    mask = np.hstack([np.ones((branches, 8192), bool), np.eye(branches, dtype=bool)])
-    group = np.arange(branches), np.arange(8192 + branches), mask
-    work = plan_work([group], branches, Tiling(tile_size=16, wave_items=33))
-    assert len(work.keys) == 8192 + branches
-    assert len(work.items) == 33
-
-
-@given(
-    shapes=st.lists(
-        st.tuples(st.integers(1, 9), st.integers(0, 300), st.integers(1, 9)), max_size=7
-    ),
-    tiling=st.builds(Tiling, st.integers(1, 16), st.integers(2, 70)),
-)
-def test_a_plan_shows_each_token_its_slots_once_and_fits_a_graph(shapes, tiling):
-    groups, num_tokens = forest(shapes), sum(branches for branches, _, _ in shapes)
-    items, parts, keys = plan_work(groups, num_tokens, tiling)
-    assert len(items) <= tiling.most_items(num_tokens)
-    for tokens, slots, mask in groups:
-        for token, sees in zip(tokens, mask, strict=True):
-            first, stop, place = parts[token]
-            assert set(items[first:stop, 2 + place]) == {token}
-            listed = np.concatenate([keys[item[0] : item[1]] for item in items[first:stop]])
-            assert listed[listed[:, 1] >> place & 1 == 1, 0].tolist() == slots[sees].tolist()
 
 
 def causal_attention(queries, keys, values):

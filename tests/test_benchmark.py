@@ -24,7 +24,6 @@ from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.native_decoder import NativeDecoderLayers
 from magus_engines.placement import Placement
 from magus_kernels import native
-from magus_runtime import model
 from magus_runtime.index.store import IndexStore
 from tests import tiny, videos
 
@@ -115,17 +114,19 @@ def test_native_is_ablated_against_the_next_best_backend():
     assert ablated["native kernels and 8-bit weights"] == "onnx cpu fp32"
 
 
-def test_the_gpus_switches_reach_its_decoder(profile, monkeypatch):
-    (arm,) = arms.combinations(load_profile(profile()), ["torch"], [])
-    monkeypatch.setattr(arms, "can_fuse", lambda _: True)
-    ablated = {each.without: each.profile for each in arms.ablations(arm, "decode")}
-    for without, off in [("CUDA graphs", "cuda_graphs"), ("fused decoder", "fused_decoder")]:
+def test_each_switch_of_the_gpu_path_is_ablated_and_reaches_the_model(fast_cuda, profile):
+    sampled = {"temperature": 1, "top_p": 0.9, "device": "cuda", "precision": "int4"}
+    (arm,) = arms.combinations(load_profile(profile(**sampled)), ["torch"], [])
+    turned_off = []
+    for ablated in arms.ablations(arm, "long-video"):
         with (
-            patch.object(model, "load_decoder", wraps=model.load_decoder) as load,
-            closing(Service(ablated[without])) as service,
+            patch("magus.service.require_precision"),
+            patch("magus.service.LocalModel") as load,
+            closing(Service(ablated.profile)) as service,
         ):
             service.model()
-        assert [name for name, is_on in load.call_args.kwargs.items() if not is_on] == [off]
+        turned_off += [key for key, on in vars(load.call_args.args[2]).items() if on is False]
+    assert set(turned_off) == {key for key, value in arm.profile.runtime if value is True}
 
 
 def test_each_long_video_is_indexed_anew_and_leaves_no_index(bench, index_keys, tmp_path):

@@ -65,7 +65,7 @@ def test_the_layout_of_a_gptq_word(format_, zero):
                 "a.g_idx": torch.zeros(32, dtype=torch.int32),
             }[name]
 
-    weight = Int4Linear(read_int4(OneLayer(), ["a"]), None)(torch.eye(32)).T
+    weight = Int4Linear(read_int4(OneLayer(), ["a"], CPU), None)(torch.eye(32)).T
     assert weight[0].tolist() == [(code - zero) * 0.5 for code in range(8)] * 4
 
 

@@ -247,7 +247,7 @@ def test_a_scan_gives_way_until_its_turn_is_due(load, monkeypatch, next_turn_at,
             scan.generate(user_prompt(model, "Look on. " * 100), 1),
         )
 
-    with patch.object(executor, "run", wraps=executor.run) as steps:
+    with patch.object(executor, "forward", wraps=executor.forward) as steps:
         asyncio.run(run())
     served = [{call.account for call in step.args[0].calls} for step in steps.call_args_list]
     assert (served.count({scan.account, short.account}) <= 1) == is_deferred

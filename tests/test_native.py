@@ -136,14 +136,14 @@ def test_a_crowd_changes_no_ones_result(kernels, load, photos):
 def test_indices_outside_the_pool_or_the_step_are_refused(load):
     model = load(**NATIVE)
     decoder = model.loop.executor.decoder
-    with patch.object(decoder, "run", wraps=decoder.run) as run:
+    with patch.object(decoder._layers, "run", wraps=decoder._layers.run) as run:
         asyncio.run(model.request().generate(user_prompt(model, "Hi"), 2, ignore_end=True))
-    (step,) = run.call_args.args
-    for indices in (step.new_slots, step.logit_rows, step.groups[0].slots, step.groups[0].rows):
+    step, groups, pool = run.call_args.args
+    for indices in (step.new_slots, step.logit_rows, groups[0].slots, groups[0].rows):
         with pytest.raises(ValueError, match="unfit"):  # noqa: PT012
             kept, indices[0] = indices[0], np.int32(10**6)
             try:
-                decoder.run(step)
+                decoder._layers.run(step, groups, pool)
             finally:
                 indices[0] = kept
 

@@ -1,5 +1,7 @@
 """The prefix tree against a dictionary of prefixes, with a pool too small for comfort."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -22,8 +24,9 @@ class TreeMachine(RuleBasedStateMachine):
         super().__init__()
         self.tree = PrefixTree(CAPACITY)
         self.contents = {}  # slot -> the prefix whose KV was last written there
+        self.placeholders = itertools.count(-1, -1)
         self.pinned = []  # the paths of live branches
-        self.reserved = set()
+        self.reserved = []  # the oldest first
 
     @rule(tokens=st.lists(st.integers(0, 1), min_size=1, max_size=6))
     def fork(self, tokens):
@@ -36,7 +39,7 @@ class TreeMachine(RuleBasedStateMachine):
         for slot in new:
             path.append(slot)
             self.contents[slot] = tokens[: len(path)]
-        self.reserved |= set(new)
+        self.reserved += new
         if path:
             self.tree.pin(path[-1])
             self.pinned.append(path)
@@ -46,10 +49,26 @@ class TreeMachine(RuleBasedStateMachine):
     def cancel(self, choice):
         self.tree.unpin(self.pinned.pop(choice % len(self.pinned))[-1])
 
-    @rule()
-    def commit(self):
-        self.tree.commit()
-        self.reserved.clear()
+    @precondition(lambda self: self.pinned and self.tree.num_available)
+    @rule(choice=st.integers(0, 100), token=st.integers(0, 1), is_known=st.booleans())
+    def decode(self, choice, token, is_known):
+        path = self.pinned[choice % len(self.pinned)]
+        prefix = [*self.contents[path[-1]], token]
+        exists = len(self.tree.match(ROOT, keys(prefix))) == len(prefix)
+        key = token if is_known else next(self.placeholders)
+        slot, is_new = self.tree.advance(path[-1], keys([5, key]), 1)
+        assert is_new == (not (exists and is_known))
+        if not is_known:
+            self.tree.rename(slot, token)
+            prefix[-1] = key if exists else token
+        path.append(slot)
+        self.contents[slot] = prefix
+        self.reserved += [slot] * is_new
+
+    @rule(count=st.integers(0, CAPACITY))
+    def commit(self, count):
+        self.tree.commit(min(count, len(self.reserved)))
+        del self.reserved[:count]
 
     @rule()
     def roll_back(self):
@@ -68,7 +87,7 @@ class TreeMachine(RuleBasedStateMachine):
         assert self.tree.evict(count) == min(count, idle)
 
     def held(self):
-        tips = self.reserved | {path[-1] for path in self.pinned}
+        tips = set(self.reserved) | {path[-1] for path in self.pinned}
         return {int(s) for tip in tips for s in self.tree.match(ROOT, keys(self.contents[tip]))}
 
     @invariant()
@@ -76,6 +95,7 @@ class TreeMachine(RuleBasedStateMachine):
         assert self.tree.violations() == []
         assert self.tree.num_held == len(self.held())
         for path in self.pinned:
+            assert self.tree.is_reserved(path[-1]) == (path[-1] in self.reserved)
             assert self.tree.match(ROOT, keys(self.contents[path[-1]])).tolist() == path
 
 
@@ -87,7 +107,7 @@ def test_the_branch_used_longest_ago_is_evicted_from_its_leaf():
     tree = PrefixTree(4)
     first = tree.fork(ROOT, keys([1, 2]))
     tree.fork(ROOT, keys([3, 4]))
-    tree.commit()
+    tree.commit(4)
     tree.pin(first[-1])
     tree.unpin(first[-1])
     tree.evict(1)
@@ -106,6 +126,10 @@ def test_every_word_of_a_digest_tells_media_apart(word):
     ("misuse", "message"),
     [
         (lambda tree: tree.unpin(0), "not pinned"),
+        (lambda tree: tree.advance(0, keys([1]), 0), "not pinned"),
+        (lambda tree: tree.advance(ROOT, keys([1]), 1), "no such key"),
+        (lambda tree: tree.rename(ROOT, 1), "no token"),
+        (lambda tree: tree.commit(2), "fewer are reserved"),
         (lambda tree: tree.pin(3), "not in the tree"),
         (lambda tree: tree.fork(ROOT, keys([1])), "exists already"),
         (lambda tree: (tree.pin(0), tree.rollback()), "still pinned"),

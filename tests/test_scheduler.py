@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from magus_engines.grouping import Group, Grouper, attention_cost
 from magus_engines.padding import split_into_passes
-from magus_engines.step import Group, attention_cost
+from magus_engines.step import Step
 from magus_runtime.calls import Account, Call
-from magus_runtime.grouping import Grouper
 from magus_runtime.pieces import Piece, Span
 from magus_runtime.prompt import EncodedPrompt
 from magus_runtime.scheduler import Scheduler
@@ -56,7 +56,9 @@ class Simulation:
         prefixes = [chunk.call.keys[: p + 1].tobytes() for chunk, p in rows]
         assert len(set(prefixes)) == len(prefixes), "no token is computed twice in a step"
 
-        self.groups = self.grouper.groups(plan)
+        paths = [chunk.call.slots[: chunk.stop] for chunk in plan.chunks]
+        lengths = [chunk.stop - chunk.start for chunk in plan.chunks]
+        self.groups = self.grouper.groups(Step(None, None, paths, lengths, None, None))
         assert sorted(row for group in self.groups for row in group.rows) == list(range(len(rows)))
         for group in self.groups:
             columns = [self.pool[s] for s in group.slots] + [prefixes[r] for r in group.rows]
@@ -71,10 +73,10 @@ class Simulation:
         if fails:
             self.scheduler.roll_back(plan)
         else:
-            self.scheduler.commit()
+            self.scheduler.commit(plan)
             self.encoded |= plan.new_pieces
             for call in plan.ready:
-                assert prefixes[plan.row_of_slot[call.tip]] == call.keys[: call.length].tobytes()
+                assert prefixes[plan.ready[call]] == call.keys[: call.length].tobytes()
                 if call.accept():
                     self.scheduler.remove(call)
                     self.finished.append(call)

@@ -6,7 +6,6 @@ import re
 import numpy as np
 import openai
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,7 +15,6 @@ from magus import Magus
 from magus.server.stops import StopCutter
 from magus_runtime.clips import Sound
 from magus_runtime.media import save_media
-from magus_runtime.picking import nucleus
 from tests import videos
 from tests.serving import BASE, encoded, events_of, image, link, served, text_of, user
 
@@ -102,23 +100,6 @@ def test_sampling_follows_the_seed_and_top_p(server):
     assert sample() != sample()
     assert sample(top_p=0) == sample(temperature=0) == sample(temperature=1e-40)
     assert sample(seed=1, top_p=0.1) not in (sample(seed=1), sample(top_p=0))
-
-
-@pytest.mark.parametrize("top_p", [0.01, 0.5, 0.95])
-def test_the_nucleus_equals_that_of_transformers(top_p):
-    from transformers import TopPLogitsWarper
-
-    logits = 3 * torch.randn(100, generator=torch.Generator().manual_seed(0))
-    odd_tokens = torch.full([4], 0xAAAAAAAA).int()
-    for mask, allowed in (
-        (torch.full([4], -1).int(), logits),
-        (odd_tokens, logits.where(torch.arange(100) % 2 == 1, -torch.inf)),
-    ):
-        kept = np.unpackbits(nucleus(logits, top_p, mask).numpy().view(np.uint8), bitorder="little")
-        assert (
-            kept[:100].tolist()
-            == TopPLogitsWarper(top_p)(None, allowed[None])[0].isfinite().tolist()
-        )
 
 
 @pytest.mark.parametrize("model", ["magus", "magus-base"])

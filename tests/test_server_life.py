@@ -28,8 +28,10 @@ CHAT = "/v1/chat/completions"
 def slowed(server, gate):
     """Each step waits for the semaphore."""
     executor = server.service.model().loop.executor
-    run = executor.run
-    return patch.object(executor, "run", lambda *given: gate.acquire(timeout=60) and run(*given))
+    run = executor.forward
+    return patch.object(
+        executor, "forward", lambda *given: gate.acquire(timeout=60) and run(*given)
+    )
 
 
 def test_it_is_healthy_while_it_loads_and_ready_after(profile, monkeypatch):
@@ -124,15 +126,15 @@ _FAULTY = """
 import sys, time
 from magus.cli import main
 from magus_runtime.executor import Executor
-run, fault = Executor.run, sys.argv.pop(1)
+run, fault = Executor.forward, sys.argv.pop(1)
 def fail(*_):
     time.sleep(600 * (fault == "stall"))
     raise RuntimeError("CUDA error: an illegal memory access")
 Executor.check_device = fail
-def run_unless_long(self, plan, picks):
+def run_unless_long(self, plan, previous):
     is_long = any(len(call.keys) - call.length > 900 for call in plan.calls)
-    return (fail if is_long else run)(self, plan, picks)
-Executor.run = run_unless_long
+    return (fail if is_long else run)(self, plan, previous)
+Executor.forward = run_unless_long
 main()
 """
 

@@ -32,10 +32,12 @@ class DecoderEngine(ABC):
             ) from error
         self._pool[:, self._padding_slot] = 0
 
-    def embed(self, tokens: Indices) -> Tensor:
-        return self._embedding_table.index_select(0, self._to_device(tokens)).to(
-            self.placement.dtype
-        )
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding_table.index_select(0, tokens).to(self.placement.dtype)
+
+    def spoil(self, slots: Indices) -> None:
+        """Fills them with NaN, for checks that a step writes what it reads."""
+        self._pool.index_fill_(1, self._to_device(slots.astype(np.int64)), torch.nan)
 
     @abstractmethod
     def run(self, step: Step) -> Tensor:

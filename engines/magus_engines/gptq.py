@@ -51,11 +51,11 @@ def require_precision(checkpoint: Checkpoint, precision: str) -> None:
         raise ModelError(f"model {checkpoint.name} has 4-bit weights; set the precision to int4")
 
 
-def read_int4(checkpoint: CheckpointFiles, names: list[str]) -> Int4Weight:
-    """The named projections of one input, fused."""
+def read_int4(checkpoint: CheckpointFiles, names: list[str], device: torch.device) -> Int4Weight:
+    """The named projections of one input, fused. The host only sends them; `device` repacks."""
 
     def fused(part: str) -> Tensor:
-        return torch.cat([checkpoint.tensor(f"{name}.{part}") for name in names], dim=1)
+        return torch.cat([checkpoint.tensor(f"{name}.{part}").to(device) for name in names], dim=1)
 
     scales, zero_words = fused("scales").T.float().contiguous(), fused("qzeros")
     if _format(checkpoint) == "gptq":
@@ -68,14 +68,26 @@ def read_int4(checkpoint: CheckpointFiles, names: list[str]) -> Int4Weight:
             f"model {checkpoint.name} groups the inputs of {names[0]} unevenly, or unlike the "
             "projections beside it; use a checkpoint whose group size divides its widths"
         )
-    order = blocks[0].argsort(stable=True)
-    codes = _nibbles(fused("qweight").T)[:, order].unflatten(1, (len(sizes), -1))
+    words, order = fused("qweight"), None
+    if (blocks[0].diff() < 0).any():
+        words = _reordered(words, order := blocks[0].argsort(stable=True).to(device))
     return Int4Weight(
-        codes=(codes[..., 0::2] | codes[..., 1::2] << 4).contiguous(),
+        # A word's bytes hold its codes in our order already.
+        codes=words.T.contiguous().view(torch.uint8).unflatten(1, (len(sizes), -1)),
         scales=scales,
         zeros=_nibbles(zero_words).T.contiguous(),
-        input_order=None if torch.equal(order, torch.arange(len(order))) else order,
+        input_order=order,
     )
+
+
+def _reordered(words: Tensor, order: Tensor) -> Tensor:
+    """`qweight` with its inputs in that order. Whole rows move, and no code is unpacked."""
+    reordered = torch.zeros_like(words)
+    for place, inputs in enumerate(order.view(-1, 8).T):
+        codes = words.index_select(0, inputs // 8)
+        codes >>= 4 * (inputs % 8).int()[:, None]
+        reordered |= codes.bitwise_and_(15).bitwise_left_shift_(4 * place)
+    return reordered
 
 
 def _format(checkpoint: CheckpointFiles) -> str:

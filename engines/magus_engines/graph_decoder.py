@@ -8,8 +8,9 @@ from magus_engines.decoder import DecoderEngine
 from magus_engines.graphs.decoder import MAX_GROUPS, MAX_SHARED_WIDTH, pool_capacity
 from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.spec import Graph
+from magus_engines.grouping import Group, Grouper
 from magus_engines.padding import pad, split_into_passes, split_to_fit
-from magus_engines.step import NO_SLOT, Group, Indices, Step
+from magus_engines.step import NO_SLOT, Indices, Step
 
 # Reading a layer's weights takes about as long as this many (query, key) pairs per hidden unit.
 _PASS_COST_PER_UNIT = 32
@@ -18,13 +19,14 @@ _PASS_COST_PER_UNIT = 32
 class GraphDecoder(DecoderEngine):
     def __init__(self, graph: Graph, weights: Weights, pool_tokens: int) -> None:
         super().__init__(weights, pool_capacity(pool_tokens) - 2)  # it adds the two slots
-        self._graph = graph
+        self._graph, self._grouper = graph, Grouper(pool_tokens)
         self._pool_inputs = self._pool.unbind()
 
     @torch.inference_mode()
     def run(self, step: Step) -> Tensor:
         """Writes the step's KV into the pool, and returns the logits of `step.logit_rows`."""
-        passes = split_into_passes(step.groups, _PASS_COST_PER_UNIT * self.config.hidden_size)
+        groups = self._grouper.groups(step)
+        passes = split_into_passes(groups, _PASS_COST_PER_UNIT * self.config.hidden_size)
         if self.placement.backend == "tensorrt":
             passes = [
                 part for some in passes for part in split_to_fit(some, MAX_GROUPS, MAX_SHARED_WIDTH)

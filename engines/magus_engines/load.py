@@ -1,18 +1,48 @@
-"""Choosing what runs the decoder."""
+"""Choosing what runs a model's decoder and its towers."""
 
+import functools
+import gc
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import torch
+
+from magus_engines import first_use
 from magus_engines.backends import load_graph
+from magus_engines.bucketed import BucketedTower
 from magus_engines.cache import EngineCache
+from magus_engines.cuda_graphs import GraphPool
 from magus_engines.decoder import DecoderEngine
+from magus_engines.errors import ModelError
 from magus_engines.graph_decoder import GraphDecoder
 from magus_engines.graphs.decoder import decoder_spec
 from magus_engines.graphs.layers import Weights
-from magus_engines.graphs.spec import GraphSpec
+from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.graphs.towers import tower_specs
 from magus_engines.native_decoder import NativeDecoder, native_decoder_spec
 from magus_engines.placement import Placement
-from magus_kernels.dispatch import uses_triton
+from magus_kernels import dispatch
+
+T = TypeVar("T")
+
+# Against the plain module, for the worst token. Miswired attention is off by 0.3 or more.
+_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
+_ASK_DOCTOR = "`magus doctor --check` tells more"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The profile's keys of the same names."""
+
+    backend: str = "auto"
+    fused_decoder: bool = True
+    cuda_graphs: bool = True
+    piecewise_graphs: bool = True
+    tower_graphs: bool = True
+    cascade_attention: bool = True
+    repack_on_device: bool = True
 
 
 def model_specs(
@@ -27,25 +57,104 @@ def model_specs(
 
 
 def can_fuse(placement: Placement) -> bool:
-    return placement.backend == "torch" and uses_triton(placement.device)
+    return placement.backend == "torch" and dispatch.uses_triton(placement.device)
 
 
-def load_decoder(
-    weights: Weights,
-    pool_tokens: int,
-    step_tokens: int,
-    cache: EngineCache,
-    resources: ExitStack,
-    *,
-    fused_decoder: bool = True,
-    cuda_graphs: bool = True,
-) -> DecoderEngine:
-    """Valid until `resources` closes. No step may have more than `step_tokens` tokens."""
-    if fused_decoder and can_fuse(weights.placement):
-        from magus_engines.fused.engine import FusedDecoder  # its imports take seconds
+class EngineLoader:
+    """Its engines are valid until `resources` closes, and must all run on one stream.
 
-        return FusedDecoder(weights, pool_tokens, step_tokens, cuda_graphs)
-    if weights.placement.backend == "native":
-        return NativeDecoder(weights, pool_tokens, cache, resources)
-    spec = decoder_spec(weights, pool_tokens, step_tokens)
-    return GraphDecoder(load_graph(spec, cache, resources), weights, pool_tokens)
+    What fails its first check on a GPU gives way to plain PyTorch, with a warning. If the torch
+    backend was asked for by name, it is refused instead.
+    """
+
+    def __init__(
+        self, weights: Weights, options: EngineOptions, cache: EngineCache, resources: ExitStack
+    ) -> None:
+        self._weights = replace(weights, repack_on_device=options.repack_on_device)
+        self._options, self._cache, self._resources = options, cache, resources
+        self._placement = placement = weights.placement
+        self.warnings: list[str] = []
+        self._graphs = None
+        if (placement.backend, placement.device.type) == ("torch", "cuda") and options.cuda_graphs:
+            self._graphs = GraphPool(placement.device)
+        if fault := first_use.check_kernels(placement.device, cache):
+            self._give_way(fault)
+
+    def decoder(self, pool_tokens: int, step_tokens: int) -> DecoderEngine:
+        """No step may have more than `step_tokens` tokens."""
+        weights = self._weights
+        if self._placement.backend == "native":
+            return NativeDecoder(weights, pool_tokens, self._cache, self._resources)
+        if self._options.fused_decoder and can_fuse(self._placement):
+            fused = self._fused_decoder(pool_tokens, step_tokens)
+            if not isinstance(fused, str):
+                return fused
+            self._give_way(fused)
+            # The plain module's quantized products and the sampler are Triton's too.
+            dispatch.FAULTS[self._placement.device.type] = fused
+        spec = decoder_spec(weights, pool_tokens, step_tokens)
+        return GraphDecoder(load_graph(spec, self._cache, self._resources), weights, pool_tokens)
+
+    def tower(self, spec: GraphSpec) -> Graph:
+        module, graphs = load_graph(spec, self._cache, self._resources), self._graphs
+        if not (graphs and self._options.tower_graphs):
+            return module
+        bucketed = self._checked(
+            f"the {spec.name} tower's CUDA graphs",
+            spec.buckets,
+            lambda: BucketedTower(spec, module, graphs),
+            lambda tower: tower.error(spec),
+        )
+        if not isinstance(bucketed, str):
+            return bucketed
+        self._give_way(bucketed)
+        return module
+
+    def _fused_decoder(self, pool_tokens: int, step_tokens: int) -> DecoderEngine | str:
+        from magus_engines.fused.engine import (  # imports that take seconds
+            FusedDecoder,
+            graph_sizes,
+        )
+        from magus_engines.fused.probe import decoder_error
+
+        options, graphs = self._options, self._graphs
+        sizes = graph_sizes(step_tokens, options.piecewise_graphs) if graphs else []
+
+        def load() -> FusedDecoder:
+            decoder = FusedDecoder(self._weights, pool_tokens, options.cascade_attention)
+            if graphs:
+                decoder.capture(graphs, sizes)
+            return decoder
+
+        if self._placement.device.type != "cuda":  # Triton's interpreter
+            return load()
+        key = [sizes, pool_tokens, options.cascade_attention]
+        return self._checked(
+            "the fused decoder", key, load, lambda d: decoder_error(d, pool_tokens)
+        )
+
+    def _checked(
+        self, subject: str, key: object, load: Callable[[], T], error_of: Callable[[T], float]
+    ) -> T | str:
+        """What `load` gives, or why it is not to be used."""
+        placement, loaded = self._placement, functools.cache(load)
+        # Shapes decide which code runs. Hashing the weights would take longer than the check.
+        key = [key, self._weights.checkpoint.json("config.json"), placement.precision]
+        limits = _TOLERANCE[placement.dtype], placement.device, self._cache
+        try:
+            fault = first_use.find_fault(subject, key, lambda: error_of(loaded()), *limits)
+            return fault or loaded()
+        except Exception as cause:
+            return first_use.failure_to_run(subject, cause)
+        finally:
+            loaded.cache_clear()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _give_way(self, fault: str) -> None:
+        if self._options.backend == "torch":
+            raise ModelError(
+                f"{fault}; with the backend auto, plain PyTorch runs instead; {_ASK_DOCTOR}"
+            )
+        self.warnings.append(f"{fault}, so plain PyTorch runs instead, more slowly; {_ASK_DOCTOR}")
+        self._graphs = None  # a capture that failed may have left their memory unusable

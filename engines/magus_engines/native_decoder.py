@@ -13,6 +13,7 @@ from magus_engines.graphs.decoder import Decoder, decoder_spec
 from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.native_decoder import NativeDecoderLayers
 from magus_engines.graphs.spec import GraphSpec
+from magus_engines.grouping import Grouper
 from magus_engines.step import Step
 
 
@@ -33,8 +34,8 @@ class NativeDecoder(DecoderEngine):
         layers = load_graph(native_decoder_spec(weights), cache, resources)
         assert isinstance(layers, NativeDecoderLayers)
         super().__init__(weights, pool_tokens)
-        self._layers = layers
+        self._layers, self._grouper = layers, Grouper(pool_tokens)
 
     @torch.inference_mode()
     def run(self, step: Step) -> Tensor:
-        return self._layers.run(step, self._pool)
+        return self._layers.run(step, self._grouper.groups(step), self._pool)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from magus_engines.step import Group, Indices, attention_cost
+from magus_engines.grouping import Group, attention_cost
+from magus_engines.step import Indices
 
 
 def split_into_passes(groups: list[Group], pass_cost: int) -> list[list[Group]]:

@@ -11,30 +11,14 @@ Indices = NDArray[np.int32]
 
 NO_SLOT = -1
 
-# Fetching a slot's keys and values takes about as long as scoring this many queries against them.
-_FETCH_COST = 16
-
-
-def attention_cost(num_queries: int, num_keys: int) -> int:
-    """The work of one group, in (query, key) pairs."""
-    return (num_queries + _FETCH_COST) * num_keys
-
-
-@dataclass(frozen=True)
-class Group:
-    """Siblings that attend together, so that the prefix they share is read once."""
-
-    rows: Indices  # its tokens in the step
-    slots: Indices  # the slots that any of them sees
-    mask: NDArray[np.bool_]  # (rows, slots + rows): who sees what
-    recomputed: Sequence[int] = ()  # for each of its rows with NO_SLOT, the slot that has its KV
-    chunks: Sequence[slice] = ()  # runs of `rows` known to be consecutive tokens of one sequence
-
 
 @dataclass(frozen=True)
 class Step:
+    """Its tokens are *chunks* laid end to end, each of consecutive tokens of one sequence."""
+
     embeddings: Tensor  # (tokens, hidden)
     positions: Indices  # (axes, tokens): an axis for each of the config's `rope_sections`
-    new_slots: Indices  # (tokens,): where each token's KV goes, or NO_SLOT to drop it
-    groups: list[Group]  # each token is in exactly one
+    paths: Sequence[Indices]  # for each chunk, the slots that it sees: from the root to its own
+    lengths: Sequence[int]  # of the chunks, in tokens
+    new_slots: Indices  # (tokens,): each token's own slot, or NO_SLOT if that has its KV already
     logit_rows: Indices  # the tokens whose logits are wanted, ascending

@@ -1,8 +1,11 @@
-"""Attention over the KV pool for tokens that branch from shared prefixes.
+"""Cascade attention over the KV pool, for tokens that branch from shared prefixes.
 
-Queries are taken in *tiles* of siblings. A tile lists once each slot that any of its queries sees,
-so a shared prefix is read once. An *item* is a tile and a range of that list: it gives a partial
-result, and a token's parts are merged by their log-sum-exp. Slots that are not listed are not read.
+Queries are taken in *tiles* of siblings. A tile reads once each slot that any of its queries sees.
+An *item* is a tile and a range of those slots: it gives a partial result, and a token's parts are
+merged by their log-sum-exp. Slots that are not listed are not read.
+
+Tiles share the listing of a long prefix, so an item's range may jump from there to its tile's own
+keys: it is [start, stop), where the keys from `gap_at` on lie `gap` entries further.
 
 The work is data and not shape, so that one CUDA graph serves any forest of branches.
 `attention_plan.py` writes it.
@@ -17,6 +20,7 @@ from torch import Tensor
 from magus_kernels.dispatch import uses_triton
 
 NO_QUERY = -1
+ITEM_HEADER = 4  # start, stop, gap_at, gap
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
@@ -24,12 +28,18 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 class Work(NamedTuple, Generic[Array]):
     """All int32 and contiguous. An item whose range is empty is padding."""
 
-    items: Array  # (items, 2 + tile size): start and stop in `keys`, then tokens or NO_QUERY
+    items: Array  # (items, ITEM_HEADER + tile size): a range of `keys`, then tokens or NO_QUERY
     parts: Array  # (tokens, 3): start and stop in `items`, and the token's place in its tile
     keys: Array  # (keys, 2): a slot, and a word whose bit i says that place i of the tile sees it
 
 
-def attend(queries: Tensor, pool_keys: Tensor, pool_values: Tensor, work: Work[Tensor]) -> Tensor:
+def attend(
+    queries: Tensor,
+    pool_keys: Tensor,
+    pool_values: Tensor,
+    work: Work[Tensor],
+    out: Tensor | None = None,
+) -> Tensor:
     """(tokens, heads, head_size), as `queries`. A token that is in no tile gets zeros.
 
     The pools are (slots, kv_heads, head_size), and hold the tokens' own KV already.
@@ -37,20 +47,27 @@ def attend(queries: Tensor, pool_keys: Tensor, pool_values: Tensor, work: Work[T
     if uses_triton(queries.device):
         from magus_kernels.attention_triton import attend_triton
 
-        return attend_triton(queries, pool_keys, pool_values, work)
-    return attend_torch(queries, pool_keys, pool_values, work)
+        return attend_triton(queries, pool_keys, pool_values, work, out)
+    return attend_torch(queries, pool_keys, pool_values, work, out)
 
 
 def attend_torch(
-    queries: Tensor, pool_keys: Tensor, pool_values: Tensor, work: Work[Tensor]
+    queries: Tensor,
+    pool_keys: Tensor,
+    pool_values: Tensor,
+    work: Work[Tensor],
+    out: Tensor | None = None,
 ) -> Tensor:
     """The twin of the Triton kernels: one softmax for each tile, over all of its items' keys."""
     _, kv_heads, head_size = pool_keys.shape
-    out = queries.new_zeros(queries.shape)
+    out = queries.new_zeros(queries.shape) if out is None else out.zero_()
     items = work.items.tolist()
-    for first, stop in {(first, stop) for first, stop, _ in work.parts.tolist() if first < stop}:
-        tokens = [token for token in items[first][2:] if token != NO_QUERY]
-        slots, words = torch.cat([work.keys[item[0] : item[1]] for item in items[first:stop]]).T
+    for first, last in {
+        (first, stop - 1) for first, stop, _ in work.parts.tolist() if first < stop
+    }:
+        tokens = [token for token in items[first][ITEM_HEADER:] if token != NO_QUERY]
+        start, (stop, gap_at, gap) = items[first][0], items[last][1:ITEM_HEADER]
+        slots, words = torch.cat([work.keys[start:gap_at], work.keys[gap_at + gap : stop + gap]]).T
         places = torch.arange(len(tokens), device=queries.device)
         is_hidden = (words >> places[:, None]) & 1 == 0
         tile = queries[tokens].float().unflatten(1, (kv_heads, -1))

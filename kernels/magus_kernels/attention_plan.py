@@ -1,6 +1,6 @@
-"""Cutting groups of siblings into the work list of `attention.attend`, on the host."""
+"""Cutting a step's tokens into the work list of `attention.attend`, by `csrc/attention_plan.h`."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,17 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from magus_kernels.attention import NO_QUERY, Work
+from magus_kernels import _planner
+from magus_kernels._planner import MAX_TILE_SIZE
+from magus_kernels.attention import Work
 
 KEY_BLOCK = 64  # an item's keys come in multiples of this, except at the end of a tile
 LEAST_DOT_SIZE = 16  # tl.dot takes nothing smaller
 
-_MOST_TILE_SIZE = 16
-_BIT_OF_PLACE = (1 << np.arange(_MOST_TILE_SIZE)).astype(np.uint16)[:, None]
 _INTERPRETER_PROCESSORS = 4
-
-# (tokens, slots, mask): the mask is (tokens, slots), and says who sees what.
-Siblings = tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]
 
 
 def dot_size(size: int) -> int:
@@ -30,6 +27,9 @@ def dot_size(size: int) -> int:
 class Tiling:
     tile_size: int  # queries
     wave_items: int  # as many as the device runs at once
+    cascade: bool = True  # whether siblings read their common prefix once
+    # Strangers start a tile of their own this often, and then fill up. It bounds a graph's scratch.
+    max_short_tiles: int = 128
 
     @classmethod
     def choose(
@@ -38,49 +38,31 @@ class Tiling:
         # A tile has a row for each query and each head that shares the KV head. More rows than
         # these would not fit in registers; fp32 has no tensor cores to hold them compactly.
         fold, most_rows = heads // kv_heads, 16 if dtype == torch.float32 else 128
-        rows = dot_size(max(fold, min(most_rows, fold * min(num_tokens, _MOST_TILE_SIZE))))
+        rows = dot_size(max(fold, min(most_rows, fold * min(num_tokens, MAX_TILE_SIZE))))
         processors = (
             torch.cuda.get_device_properties(device).multi_processor_count
             if device.type == "cuda"
             else _INTERPRETER_PROCESSORS
         )
         programs = processors * (2 if rows <= 64 else 1)
-        return cls(min(rows // fold, _MOST_TILE_SIZE), max(2, programs // kv_heads))
+        return cls(min(rows // fold, MAX_TILE_SIZE), max(2, programs // kv_heads))
 
     def most_items(self, num_tokens: int) -> int:
         """No plan for this many tokens has more."""
-        return max(self.wave_items, self.wave_items // 2 + num_tokens)
+        num_tiles = min(num_tokens, -(-num_tokens // self.tile_size) + self.max_short_tiles)
+        return max(self.wave_items, self.wave_items // 2 + num_tiles)
 
 
-def plan_work(groups: Iterable[Siblings], num_tokens: int, tiling: Tiling) -> Work[np.ndarray]:
-    """Each token is in at most one group, and sees at least one slot there."""
-    size = tiling.tile_size
-    tiles = [
-        (tokens[first : first + size], _visible_keys(slots, mask[first : first + size]))
-        for tokens, slots, mask in groups
-        for first in range(0, len(tokens), size)
-    ]
-    keys = np.concatenate([np.empty((0, 2), np.int32), *(own for _, own in tiles)])
+def plan_work(
+    paths: Sequence[NDArray[np.int32]],
+    lengths: Sequence[int],
+    tiling: Tiling,
+    max_length: int = 2**31 - 1,
+) -> Work[np.ndarray]:
+    """For chunks that lie end to end. Those of more than `max_length` tokens get no work.
 
-    # Each tile may end in a short item. Leave room for those, or they would start a second wave.
-    full_items = max(tiling.wave_items + 1 - len(tiles), tiling.wave_items // 2)
-    item_keys = KEY_BLOCK * -(-len(keys) // (full_items * KEY_BLOCK))
-
-    items = np.full((tiling.most_items(len(tiles)), 2 + size), NO_QUERY, np.int32)
-    parts = np.zeros((num_tokens, 3), np.int32)
-    num_items = num_keys = 0
-    for tokens, own in tiles:
-        starts = np.arange(num_keys, num_keys + len(own), item_keys)
-        num_keys += len(own)
-        own_items = items[num_items : num_items + len(starts)]
-        own_items[:, 0], own_items[:, 1] = starts, np.minimum(starts + item_keys, num_keys)
-        own_items[:, 2 : 2 + len(tokens)] = tokens
-        parts[tokens] = [(num_items, num_items + len(starts), i) for i in range(len(tokens))]
-        num_items += len(starts)
-    return Work(items[:num_items], parts, keys)
-
-
-def _visible_keys(slots: NDArray[np.int32], mask: NDArray[np.bool_]) -> NDArray[np.int32]:
-    words = np.bitwise_or.reduce(mask * _BIT_OF_PLACE[: len(mask)])
-    is_seen = words != 0
-    return np.stack([slots[is_seen], words[is_seen]], axis=1, dtype=np.int32)
+    A chunk's path is the slots that its last token sees, from the root of a tree, and its tokens
+    own the last ones.
+    """
+    limits = tiling.tile_size, tiling.wave_items, KEY_BLOCK, tiling.max_short_tiles
+    return Work(*_planner.plan(paths, lengths, max_length, *limits, tiling.cascade))

@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from magus_kernels.attention import Work
+from magus_kernels.attention import ITEM_HEADER, Work
 from magus_kernels.attention_plan import KEY_BLOCK, dot_size
 
-PART_BLOCK = 32
-MERGE_WARPS = 4
+_MERGED_ROWS = 32  # of heads times parts, by one program at a time
+_FEW_TILES = 4  # among more, a wave of items gives each token only a few parts
 
+_ITEM_HEADER = tl.constexpr(ITEM_HEADER)
 # Stands for the log of nothing. Finite, or a row that sees none of a block would give exp(NaN).
 _FLOOR = tl.constexpr(-1e30)
 
@@ -44,14 +45,15 @@ def attend_kernel(
 ) -> None:
     # Heads first: programs start in that order, so padding items come after all real ones.
     kv_head, item = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    items_ptr += item * (2 + TILE_SIZE)
+    items_ptr += item * (_ITEM_HEADER + TILE_SIZE)
     start, stop = tl.load(items_ptr), tl.load(items_ptr + 1)
     if start >= stop:
         return
+    gap_at, gap = tl.load(items_ptr + 2), tl.load(items_ptr + 3)
 
     rows, dims = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIMS)
     places, heads = rows // FOLD, kv_head * FOLD + rows % FOLD
-    tokens = tl.load(items_ptr + 2 + places, places < TILE_SIZE, -1)
+    tokens = tl.load(items_ptr + _ITEM_HEADER + places, places < TILE_SIZE, -1)
     is_query, is_dim = tokens >= 0, dims[None, :] < HEAD_SIZE
     query_offsets = tokens.to(tl.int64) * TOKEN_STRIDE + heads * HEAD_SIZE
     queries = tl.load(
@@ -67,6 +69,7 @@ def attend_kernel(
     for first in range(start, stop, BLOCK_KEYS):
         listed = first + tl.arange(0, BLOCK_KEYS)
         is_key = listed < stop
+        listed += tl.where(listed < gap_at, 0, gap)
         slots = tl.load(keys_ptr + 2 * listed, is_key, 0)
         words = tl.load(keys_ptr + 2 * listed + 1, is_key, 0)
         offsets = ((slots.to(tl.int64) * KV_HEADS + kv_head) * HEAD_SIZE)[:, None] + dims[None, :]
@@ -102,37 +105,39 @@ def merge_kernel(
     HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     TILE_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
 ) -> None:
-    token, head = tl.program_id(0), tl.program_id(1)
+    token = tl.program_id(0)
     parts_ptr += 3 * token
     start, stop, place = tl.load(parts_ptr), tl.load(parts_ptr + 1), tl.load(parts_ptr + 2)
-    dims = tl.arange(0, BLOCK_DIMS)
-    is_dim = dims < HEAD_SIZE
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_DIMS)[None, :]
+    is_head, is_dim = heads < HEADS, dims < HEAD_SIZE
 
-    peak = tl.full((), _FLOOR, tl.float32)
-    mass = tl.full((), 0, tl.float32)
-    total = tl.zeros((BLOCK_DIMS,), tl.float32)
+    peak = tl.full((BLOCK_HEADS, 1), _FLOOR, tl.float32)
+    mass = tl.zeros((BLOCK_HEADS, 1), tl.float32)
+    total = tl.zeros((BLOCK_HEADS, BLOCK_DIMS), tl.float32)
     for first in range(start, stop, BLOCK_PARTS):
-        items = first + tl.arange(0, BLOCK_PARTS)
-        is_part = items < stop
-        parts = (items.to(tl.int64) * TILE_SIZE + place) * HEADS + head
+        items = first + tl.arange(0, BLOCK_PARTS)[None, :]
+        is_part = is_head & (items < stop)
+        parts = (items.to(tl.int64) * TILE_SIZE + place) * HEADS + heads
         log_masses = tl.load(log_masses_ptr + parts, is_part, float("-inf"))
         means = tl.load(
-            means_ptr + parts[:, None] * HEAD_SIZE + dims[None, :],
-            is_part[:, None] & is_dim[None, :],
+            means_ptr + parts[:, :, None] * HEAD_SIZE + dims[:, None, :],
+            is_part[:, :, None] & is_dim[:, None, :],
             0.0,
         )
-        new_peak = tl.maximum(peak, tl.max(log_masses, axis=0))
+        new_peak = tl.maximum(peak, tl.max(log_masses, axis=1, keep_dims=True))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_masses - new_peak)
-        mass = mass * decay + tl.sum(weights, axis=0)
-        total = total * decay + tl.sum(means * weights[:, None], axis=0)
+        mass = mass * decay + tl.sum(weights, axis=1, keep_dims=True)
+        total = total * decay + tl.sum(means * weights[:, :, None], axis=1)
         peak = new_peak
 
     out = total / tl.where(mass == 0, 1.0, mass)
-    out_ptr += (token.to(tl.int64) * HEADS + head) * HEAD_SIZE
-    tl.store(out_ptr + dims, out.to(out_ptr.dtype.element_ty), is_dim)
+    out_ptr += (token.to(tl.int64) * HEADS + heads) * HEAD_SIZE + dims
+    tl.store(out_ptr, out.to(out_ptr.dtype.element_ty), is_head & is_dim)
 
 
 def attend_settings(queries: Tensor, kv_heads: int, tile_size: int) -> dict[str, Any]:
@@ -150,24 +155,45 @@ def attend_settings(queries: Tensor, kv_heads: int, tile_size: int) -> dict[str,
         "BLOCK_ROWS": rows,
         "BLOCK_KEYS": KEY_BLOCK // 2 if is_fp32 or rows == 64 else KEY_BLOCK,  # or they spill
         "BLOCK_DIMS": dot_size(head_size),
-        "WIDEN": queries.device.type == "cpu",  # the interpreter's bf16 products are wrong
+        "WIDEN": triton.knobs.runtime.interpret,  # the interpreter's bf16 products are wrong
         "num_warps": 8 if rows > 64 or is_fp32 else 4,
         "num_stages": 3,  # slots are fetched a stage before the keys that they name
         "maxnreg": 255,  # left to choose, ptxas spills a little to fit one more program
     }
 
 
+def merge_settings(queries: Tensor, tile_size: int) -> dict[str, Any]:
+    """Those of `merge_kernel`. A program takes many parts of a head, or one part of many heads."""
+    num_tokens, heads, head_size = queries.shape
+    block_heads = 1 if num_tokens <= _FEW_TILES * tile_size else _MERGED_ROWS
+    return {
+        "HEADS": heads,
+        "HEAD_SIZE": head_size,
+        "TILE_SIZE": tile_size,
+        "BLOCK_HEADS": block_heads,
+        "BLOCK_PARTS": _MERGED_ROWS // block_heads,
+        "BLOCK_DIMS": dot_size(head_size),
+        "num_warps": 4,
+    }
+
+
 def attend_triton(
-    queries: Tensor, pool_keys: Tensor, pool_values: Tensor, work: Work[Tensor]
+    queries: Tensor,
+    pool_keys: Tensor,
+    pool_values: Tensor,
+    work: Work[Tensor],
+    out: Tensor | None = None,
 ) -> Tensor:
     """Launches the kernels and returns at once: nothing here reads from the device."""
     num_tokens, heads, head_size = queries.shape
-    if not all(x.is_contiguous() for x in (queries[0], pool_keys, pool_values, *work)):
-        raise ValueError("each token's queries, the pools and the work must be contiguous")
-    kv_heads, num_items, tile_size = pool_keys.shape[1], len(work.items), work.items.shape[1] - 2
+    out = queries.new_empty(queries.shape) if out is None else out
+    if not all(x.is_contiguous() for x in (queries[0], pool_keys, pool_values, *work, out)):
+        raise ValueError("each token's queries, the pools, the work and out must be contiguous")
+    kv_heads, num_items = pool_keys.shape[1], len(work.items)
+    tile_size = work.items.shape[1] - ITEM_HEADER
     means = queries.new_empty((num_items, tile_size, heads, head_size), dtype=torch.float32)
     log_masses = means.new_empty(means.shape[:3])
-    out = queries.new_empty(queries.shape)
+    merging = merge_settings(queries, tile_size)
     with torch.cuda.device_of(queries):
         attend_kernel[(num_items * kv_heads,)](
             queries,
@@ -179,16 +205,7 @@ def attend_triton(
             log_masses,
             **attend_settings(queries, kv_heads, tile_size),
         )
-        merge_kernel[(num_tokens, heads)](
-            means,
-            log_masses,
-            work.parts,
-            out,
-            HEADS=heads,
-            HEAD_SIZE=head_size,
-            TILE_SIZE=tile_size,
-            BLOCK_PARTS=PART_BLOCK,
-            BLOCK_DIMS=dot_size(head_size),
-            num_warps=MERGE_WARPS,
+        merge_kernel[num_tokens, triton.cdiv(heads, merging["BLOCK_HEADS"])](
+            means, log_masses, work.parts, out, **merging
         )
     return out

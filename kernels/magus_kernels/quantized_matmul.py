@@ -4,11 +4,15 @@ A weight is `(code - zero) * scale`. `x` may have any leading axes, and gives th
 The same arguments always give the same bits.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from magus_kernels.dispatch import uses_triton
+
+_STRIPE_BYTES = 2**24  # of codes
 
 
 def int8_matmul(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
@@ -39,11 +43,23 @@ def int4_matmul(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tens
 
 
 def int8_matmul_torch(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    weight = codes.float().sub_(128).mul_(scales[..., None])
-    return F.linear(x, weight.flatten(1)[:, : x.shape[-1]].to(x.dtype))
+    def stripe(codes: Tensor, scales: Tensor) -> Tensor:
+        weight = codes.float().sub_(128).mul_(scales[..., None])
+        return F.linear(x, weight.flatten(1)[:, : x.shape[-1]].to(x.dtype))
+
+    return _in_stripes(stripe, codes, scales)
 
 
 def int4_matmul_torch(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    nibbles = torch.stack([codes & 15, codes >> 4], dim=3).flatten(2)
-    weight = nibbles.float().sub_(zeros[..., None]).mul_(scales[..., None])
-    return F.linear(x, weight.flatten(1).to(x.dtype))
+    def stripe(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        nibbles = torch.stack([codes & 15, codes >> 4], dim=3).flatten(2)
+        weight = nibbles.float().sub_(zeros[..., None]).mul_(scales[..., None])
+        return F.linear(x, weight.flatten(1).to(x.dtype))
+
+    return _in_stripes(stripe, codes, scales, zeros)
+
+
+def _in_stripes(multiply: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+    """A whole output layer in fp32 would take gigabytes, which a card that needs int8 lacks."""
+    outputs = max(1, _STRIPE_BYTES // parts[0][0].nbytes)
+    return torch.cat(list(map(multiply, *(part.split(outputs) for part in parts))), dim=-1)

@@ -150,32 +150,26 @@ def _attention(device: torch.device) -> float:
     inputs, siblings, prefix_slots = _Inputs(device), 5, 131
     slots = inputs.rng.permutation(200).astype(np.int32)
     prefix = slots[:prefix_slots]
-    tails = [slots[prefix_slots + 9 * i :][: 1 + 2 * i] for i in range(siblings)]
+    paths = [np.append(prefix, slots[prefix_slots + 9 * i :][: 1 + 2 * i]) for i in range(siblings)]
     qkv = 2 * inputs.normal(siblings, _HEADS + 2 * _KV_HEADS, _HEAD_SIZE)
     pools = inputs.normal(2, len(slots), _KV_HEADS, _HEAD_SIZE)
 
-    tiling = Tiling.choose(siblings, _HEADS, _KV_HEADS, qkv.dtype, device)
-    work = Work(*inputs.send(*map(torch.from_numpy, _plan_siblings(prefix, tails, tiling))))
+    tiling = Tiling.choose(3, _HEADS, _KV_HEADS, qkv.dtype, device)  # two tiles, on one trunk
+    work = Work(*inputs.send(*map(torch.from_numpy, plan_work(paths, [1] * siblings, tiling))))
     sent_qkv, sent_pools = inputs.send(qkv, pools)
     got = attend(sent_qkv[:, :_HEADS], sent_pools[0], sent_pools[1], work)
 
     want = []
-    for queries, tail in zip(qkv[:, None, :_HEADS].float(), tails, strict=True):
-        path = torch.from_numpy(np.concatenate([prefix, tail]))
+    for queries, path in zip(
+        qkv[:, None, :_HEADS].float(), map(torch.from_numpy, paths), strict=True
+    ):
         alone = Work(
-            items=torch.tensor([[0, len(path), 0]]),
+            items=torch.tensor([[0, len(path), 0, 0, 0]]),
             parts=torch.tensor([[0, 1, 0]]),
             keys=torch.stack([path, torch.ones_like(path)], dim=1),
         )
         want.append(attend_torch(queries, pools[0], pools[1], alone))
     return relative_error(got, torch.cat(want))
-
-
-def _plan_siblings(prefix: np.ndarray, tails: list[np.ndarray], tiling: Tiling) -> Work[np.ndarray]:
-    """Token i sees the slots of `prefix` and of `tails[i]`."""
-    tokens, slots = np.arange(len(tails), dtype=np.int32), np.concatenate([prefix, *tails])
-    mask = np.stack([np.isin(slots, [*prefix, *tail]) for tail in tails])
-    return plan_work([(tokens, slots, mask)], len(tokens), tiling)
 
 
 def _native_linear(rows: int, norm: native.Norm, then: native.Activation) -> float:

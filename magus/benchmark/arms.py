@@ -79,9 +79,8 @@ def _switches(arm: Arm, workload: str) -> Iterator[tuple[str, str, dict[str, Any
         yield "retrieval", "long_video", {"full_scan": True}
     yield "batching", "runtime", {"batching": False}
     yield "chunked prefill", "runtime", {"step_tokens": arm.profile.runtime.kv_pool_tokens}
-    if can_fuse(arm.placement) and arm.profile.runtime.fused_decoder:
-        yield "CUDA graphs", "runtime", {"cuda_graphs": False}
-        yield "fused decoder", "runtime", {"fused_decoder": False}
+    for name, key in _gpu_switches(arm, workload):
+        yield name, "runtime", {key: False}
     backend, device = arm.placement.backend, arm.placement.device
     if backend == "native":  # it has no other precision
         yield "native kernels", "model", {"backend": "onnx", "precision": "int8"}
@@ -89,6 +88,29 @@ def _switches(arm: Arm, workload: str) -> Iterator[tuple[str, str, dict[str, Any
     elif arm.placement.precision == "int8":
         wide = "fp32" if device.type == "cpu" else "auto"
         yield "8-bit weights", "model", {"backend": backend, "precision": wide}
+
+
+def _gpu_switches(arm: Arm, workload: str) -> Iterator[tuple[str, str]]:
+    runtime, search, placement = arm.profile.runtime, arm.profile.search, arm.placement
+    if placement.device.type != "cuda":
+        return
+    is_fused = can_fuse(placement) and runtime.fused_decoder
+    if placement.backend == "torch" and runtime.cuda_graphs:
+        yield "CUDA graphs", "cuda_graphs"
+        if is_fused:
+            yield "piecewise graphs", "piecewise_graphs"
+        if workload != "decode":
+            yield "tower graphs", "tower_graphs"
+    if is_fused:
+        yield "fused decoder", "fused_decoder"
+        yield "cascade attention", "cascade_attention"
+    yield "overlap scheduling", "overlap_scheduling"
+    if workload != "decode" and search.top_p < 1 and search.temperature > 0:
+        yield "batched sampling", "batched_sampling"
+    if workload in ("long-video", "generation"):
+        yield "stream priority", "stream_priority"
+    if placement.precision == "int4":
+        yield "repacking on the device", "repack_on_device"
 
 
 def measure(arms: Sequence[Arm], plans: Sequence[Plan], ablate: bool) -> list[Figures]:

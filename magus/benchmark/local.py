@@ -89,14 +89,15 @@ class _Runtime:
 
     @contextmanager
     def watching(self, trials: Sequence[Trial]) -> Iterator[Figures]:
-        stages, figures = self._meter.stages, Figures()
-        stages.clear()
+        figures = Figures()
+        self._meter.take()
         with suppress(OSError):  # only Linux can forget the peak so far
             Path("/proc/self/clear_refs").write_text("5")
         try:
             yield figures
         finally:
             forget_indexes(trial.media for trial in trials if trial.media)
+        stages = self._meter.take()
         busy_s = covered_s((trial.arrived_at, trial.ended_at) for trial in trials)
         figures["engines"] = {
             name: asdict(work) | {"share_of_time": work.seconds / busy_s}

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -65,7 +65,7 @@ class Meter:
     """Watches an executor from now on. Its stages are "towers", "prefill" and "decode"."""
 
     def __init__(self, executor: Executor, checkpoint: Checkpoint) -> None:
-        self.stages = defaultdict[str, Work](Work)
+        self._notes: list[tuple[str, Callable[[], float], int, int]] = []
         self._device = executor.decoder.placement.device
         self._step_bytes = bytes_per_step(checkpoint, executor.decoder.placement)
         self._operations = operations_per_token(checkpoint)
@@ -73,10 +73,20 @@ class Meter:
         if executor.encoder:
             executor.encoder.around_tower = self._around_tower
 
+    def take(self) -> dict[str, Work]:
+        """By stage, all since the last time."""
+        stages, notes, self._notes = defaultdict[str, Work](Work), self._notes, []
+        for stage, seconds, num_bytes, operations in notes:
+            work = stages[stage]
+            work.seconds += seconds()
+            work.gb += num_bytes / 1e9
+            work.gop += operations / 1e9
+        return stages
+
     def _around_decoder(self, plan: Plan) -> AbstractContextManager[None]:
         is_decode = all(chunk.start >= chunk.call.prompt_length for chunk in plan.chunks)
         operations = len(plan.row_of_slot) * self._operations["layers"]
-        operations += len({call.tip for call in plan.ready}) * self._operations["head"]
+        operations += len(plan.logit_rows()) * self._operations["head"]
         return self._timing("decode" if is_decode else "prefill", self._step_bytes, operations)
 
     def _around_tower(self, pieces: list[Piece]) -> AbstractContextManager[None]:
@@ -85,11 +95,28 @@ class Meter:
 
     @contextmanager
     def _timing(self, stage: str, num_bytes: int, operations: int) -> Iterator[None]:
-        began_at = time.perf_counter()
-        yield
-        if self._device.type == "cuda":  # the engine has only queued its work
-            torch.cuda.synchronize(self._device)
-        work = self.stages[stage]
-        work.seconds += time.perf_counter() - began_at
-        work.gb += num_bytes / 1e9
-        work.gop += operations / 1e9
+        stopwatch = _device_stopwatch if self._device.type == "cuda" else _host_stopwatch
+        with stopwatch() as seconds:
+            yield
+        self._notes.append((stage, seconds, num_bytes, operations))
+
+
+@contextmanager
+def _host_stopwatch() -> Iterator[Callable[[], float]]:
+    began_at = time.perf_counter()
+    yield lambda: ended_at - began_at
+    ended_at = time.perf_counter()
+
+
+@contextmanager
+def _device_stopwatch() -> Iterator[Callable[[], float]]:
+    """Read later, since waiting for each step would keep the next from overlapping it."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def seconds() -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    start.record()
+    yield seconds
+    end.record()

@@ -50,10 +50,6 @@ class Pick(NamedTuple):
     top_p: float = 1.0
     rank: int | None = None  # in place of `given`: the token with that many likelier ones
 
-    @property
-    def has_nucleus(self) -> bool:
-        return self.top_p < 1 and self.temperature > 0
-
 
 class Call(ABC, Generic[R]):
     """Tokens [0, num_slots) have their KV in `slots`; [num_slots, length) still need it."""
@@ -73,15 +69,14 @@ class Call(ABC, Generic[R]):
         self.keys[:, 1 : 1 + len(self.positions)] ^= (self.positions - np.arange(max_length)).T
         self.slots = np.empty(max_length, np.int32)
         self.num_slots = 0
+        self.tip = ROOT  # the last of them
         self.num_prefilled = 0  # prompt tokens computed for this call rather than found
+        # Its next token is still being sampled, and its last key is a placeholder for that.
+        self.is_anticipated = False
 
     @property
     def path(self) -> NDArray[np.int32]:
         return self.slots[: self.num_slots]
-
-    @property
-    def tip(self) -> int:
-        return int(self.slots[self.num_slots - 1]) if self.num_slots else ROOT
 
     @property
     def pending_keys(self) -> NDArray[np.int64]:
@@ -90,6 +85,11 @@ class Call(ABC, Generic[R]):
     @property
     def num_pending(self) -> int:
         return self.length - self.num_slots
+
+    @property
+    def may_feed_back(self) -> bool:
+        """Whether `accept` appends the token of the first pick, unless that ends the call."""
+        return False
 
     def isolate(self) -> None:
         """Makes the first key unique, so that no KV is shared with any other call."""
@@ -152,15 +152,19 @@ class GenerateCall(Call[Generation]):
         self._max_tokens = max_tokens
         self._constraint = constraint
         self._temperature, self._top_p, self._tap = temperature, top_p, tap
+        self._alternatives = [Pick(rank=i) for i in range(tap.num_alternatives if tap else 0)]
         self._seeds = random.Random(seed)
         self._tokens: list[int] = []
         self._probabilities: list[float] = []
 
+    @property
+    def may_feed_back(self) -> bool:
+        return self.length < len(self.keys)
+
     def picks(self) -> list[Pick]:
         seed = self._seeds.getrandbits(63)
-        ranks = range(self._tap.num_alternatives if self._tap else 0)
         picked = Pick(NO_TOKEN, self._temperature, seed, self._constraint.mask(), self._top_p)
-        return [picked, *(Pick(rank=rank) for rank in ranks)]
+        return [picked, *self._alternatives]
 
     def accept(self, tokens: list[int], log_probabilities: list[float]) -> Generation | None:
         token, log_probability = tokens[0], log_probabilities[0]

@@ -72,9 +72,7 @@ class Constraints:
 
     def endless(self) -> Constraint:
         """Bans the end tokens, so that a benchmark gets exactly the length that it asks for."""
-        allowed = np.ones(self._num_words * 32, np.bool_)
-        allowed[self._tokenizer.end_tokens] = False
-        return _Endless(np.packbits(allowed, bitorder="little").view(np.int32))
+        return _Endless(self._all_but_the_end)
 
     def until(self, characters: str) -> Constraint:
         """Ends with the first token that has one of these ASCII characters."""
@@ -94,6 +92,12 @@ class Constraints:
 
     def bytes_of(self, token: int) -> bytes:
         return self._grammar_tokenizer.decode_bytes([token])
+
+    @cached_property
+    def _all_but_the_end(self) -> Mask:
+        allowed = np.ones(self._num_words * 32, np.bool_)
+        allowed[self._tokenizer.end_tokens] = False
+        return np.packbits(allowed, bitorder="little").view(np.int32)
 
     @cached_property
     def _grammar_tokenizer(self) -> llguidance.LLTokenizer:

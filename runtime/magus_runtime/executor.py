@@ -1,9 +1,9 @@
-"""Carries out a planned step: embeddings in, one pass of the decoder, picked tokens out."""
+"""Carries out a planned step in two halves, `forward` and `sample`. Neither waits for a GPU."""
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,92 +12,119 @@ from torch import Tensor
 from magus_engines.decoder import DecoderEngine
 from magus_engines.errors import MagusError
 from magus_engines.step import NO_SLOT, Step
+from magus_engines.transfer import to_device, to_host
 from magus_kernels.confidence import pick_tokens
 from magus_runtime.calls import Pick
 from magus_runtime.encoder import MediaEncoder
-from magus_runtime.grouping import Grouper
-from magus_runtime.picking import pack
+from magus_runtime.sampling import NUCLEUS_BATCH, pack
 from magus_runtime.scheduler import AnyCall, Plan
 
 # A call's picked tokens, and their log-probabilities.
 Outcome = tuple[list[int], list[float]]
 
 
+class Sampled(NamedTuple):
+    """A step's picks, which the device may still be working on."""
+
+    tokens: Tensor  # on the device
+    picks_of_call: dict[AnyCall, slice]
+    wait: Callable[[], list[list[float]]]  # for the tokens and their log-probabilities
+
+
 class Executor:
     def __init__(
-        self, decoder: DecoderEngine, encoder: MediaEncoder | None, pool_tokens: int
+        self, decoder: DecoderEngine, encoder: MediaEncoder | None, batched_sampling: bool = True
     ) -> None:
-        self.decoder, self.encoder = decoder, encoder
-        self._grouper = Grouper(pool_tokens)
+        self.decoder, self.encoder, self._device = decoder, encoder, decoder.placement.device
+        self._nucleus_batch = NUCLEUS_BATCH if batched_sampling else 1
         self.around_decoder: Callable[[Plan], AbstractContextManager[object]] = nullcontext
 
     @torch.inference_mode()
-    def run(self, plan: Plan, picks: dict[AnyCall, list[Pick]]) -> dict[AnyCall, Outcome]:
-        last_rows = np.array([plan.row_of_slot[call.tip] for call in picks], np.int32)
-        logit_rows, row_of_call = np.unique(last_rows, return_inverse=True)
-        step = self._step(plan, logit_rows)
+    def forward(self, plan: Plan, previous: Sampled | None = None) -> Tensor:
+        """The logits of `plan.logit_rows`. Placeholders take their tokens from `previous`."""
+        chunks = plan.chunks
+        paths = [call.slots[:stop] for call, _, stop, _ in chunks]
+        lengths = [stop - start for _, start, stop, _ in chunks]
+        # A call that has only text has one axis, which stands for all.
+        positions = np.empty((len(self.decoder.config.rope_sections), sum(lengths)), np.int32)
+        new_slots = np.fromiter(plan.row_of_slot, np.int32, len(plan.row_of_slot))
+        row = 0
+        for call, start, stop, is_stored in chunks:
+            positions[:, row : row + stop - start] = call.positions[:, start:stop]
+            if not is_stored:
+                new_slots[row] = NO_SLOT
+            row += stop - start
+        embeddings = self.decoder.embed(self._tokens(plan, previous))
+        self._fill_in_media(plan, embeddings)
+        logit_rows = np.array(plan.logit_rows(), np.int32)
         with self.around_decoder(plan):
-            logits = self.decoder.run(step)
-        if not picks:
-            return {}
+            return self.decoder.run(
+                Step(embeddings, positions, paths, lengths, new_slots, logit_rows)
+            )
 
-        tokens, log_probabilities = pick_tokens(
-            logits, pack(list(picks.values()), row_of_call.tolist(), logits)
-        )
-        if tokens.is_cpu:
-            picked, scores = tokens.tolist(), log_probabilities.tolist()
-        else:  # in one transfer; float32 holds every token id exactly
-            picked, scores = torch.stack([tokens.float(), log_probabilities]).tolist()
+    @torch.inference_mode()
+    def sample(self, plan: Plan, logits: Tensor, picks: dict[AnyCall, list[Pick]]) -> Sampled:
+        """For some or all of the plan's ready calls."""
+        place_of_row = {row: place for place, row in enumerate(plan.logit_rows())}
+        flat: list[Pick] = []
+        rows, picks_of_call = [], {}
+        for call, own in picks.items():
+            picks_of_call[call] = slice(len(flat), len(flat) + len(own))
+            flat += own
+            rows += [place_of_row[plan.ready[call]]] * len(own)
+        if flat:
+            tokens, scores = pick_tokens(logits, pack(flat, rows, logits, self._nucleus_batch))
+        else:  # waited for all the same, or the host would queue prefills far ahead of the device
+            tokens = scores = logits.new_empty(0, dtype=torch.float32)
+        # In one transfer. float32 holds every token id exactly.
+        return Sampled(tokens, picks_of_call, to_host(torch.stack([tokens.float(), scores])))
+
+    def outcomes(self, sampled: Sampled) -> dict[AnyCall, Outcome]:
+        """The one time in a step that the host waits for the device."""
+        picked, scores = sampled.wait()
         if any(map(math.isnan, scores)):
             raise MagusError(
                 f"the model gave non-finite logits in {self.decoder.placement.precision}; "
                 "check its weights, or set the precision to fp32"
             )
-        each_token, each_score = map(int, picked), iter(scores)
-        return {
-            call: (list(islice(each_token, len(own))), list(islice(each_score, len(own))))
-            for call, own in picks.items()
-        }
+        tokens = list(map(int, picked))
+        return {call: (tokens[own], scores[own]) for call, own in sampled.picks_of_call.items()}
 
     def check_device(self) -> None:
         """Raises after a fault that spoils the device for this process, unlike a lack of memory."""
-        if (device := self.decoder.placement.device).type == "cuda":
-            torch.cuda.synchronize(device)
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
 
-    def _step(self, plan: Plan, logit_rows: np.ndarray) -> Step:
-        num_tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
-        positions = np.empty((len(self.decoder.config.rope_sections), num_tokens), np.int32)
-        new_slots: list[int] = []
-        for call, start, stop, is_stored in plan.chunks:
-            row = len(new_slots)
-            positions[:, row : row + stop - start] = call.positions[:, start:stop]
-            new_slots += call.slots[start:stop].tolist() if is_stored else [NO_SLOT]
-        return Step(
-            embeddings=self._embeddings(plan),
-            positions=positions,
-            new_slots=np.array(new_slots, np.int32),
-            groups=self._grouper.groups(plan),
-            logit_rows=logit_rows,
-        )
+    def _tokens(self, plan: Plan, previous: Sampled | None) -> Tensor:
+        known = [call.keys[start:stop, 0] for call, start, stop, _ in plan.chunks]
+        tokens = np.concatenate(known, dtype=np.int32)
+        if previous is None or not (is_placeholder := tokens < 0).any():
+            return to_device(tokens, self._device)
+        sources = np.zeros_like(tokens)
+        sources[is_placeholder] = [
+            previous.picks_of_call[call].start
+            for call, _, stop, _ in plan.chunks
+            if call.is_anticipated and stop == call.length
+        ]
+        given, places = to_device(np.stack([tokens, sources]), self._device).unbind()
+        # A pick that failed is negative. Its step will be dropped, but must not fault the device.
+        sampled = previous.tokens.index_select(0, places).clamp_min_(0)
+        return torch.where(given < 0, sampled, given)
 
-    def _embeddings(self, plan: Plan) -> Tensor:
-        tokens = [call.keys[start:stop, 0] for call, start, stop, _ in plan.chunks]
-        embeddings = self.decoder.embed(np.concatenate(tokens, dtype=np.int32))
-
+    def _fill_in_media(self, plan: Plan, embeddings: Tensor) -> None:
         # (span, the part of its piece that a chunk covers, the rows that this part fills)
         overlaps = []
         first_row = 0
         for call, start, stop, _ in plan.chunks:
-            for span in call.spans:
+            for span in call.spans if start < call.prompt_length else ():
                 low, high = max(start, span.start), min(stop, span.stop)
                 if low < high:
                     rows = slice(first_row + low - start, first_row + high - start)
                     origin = span.start - span.offset
                     overlaps.append((span, slice(low - origin, high - origin), rows))
             first_row += stop - start
-        if self.encoder:
+        if self.encoder and overlaps:
             self.encoder.fill([span for span, _, _ in overlaps])
         for span, part, rows in overlaps:
             assert span.embeddings is not None
             embeddings[rows] = span.embeddings[part]
-        return embeddings

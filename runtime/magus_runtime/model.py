@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from magus_engines.backends import load_graph
+import torch
+
 from magus_engines.cache import EngineCache, digest_of
 from magus_engines.checkpoint import Checkpoint
 from magus_engines.errors import InputError
 from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.towers import max_batch, tower_specs
-from magus_engines.load import load_decoder
+from magus_engines.load import EngineLoader, EngineOptions
 from magus_engines.placement import Placement
 from magus_runtime.calls import (
     Account,
@@ -48,7 +49,7 @@ _MIN_TEMPERATURE = 1e-5  # dividing by less could overflow, and fail a whole ste
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class ModelOptions(EngineOptions):
     """The profile's keys of the same names."""
 
     image_tokens: int
@@ -58,16 +59,9 @@ class ModelOptions:
     encoder_cache_mib: int
     prefix_cache: bool
     batching: bool = True
-    fused_decoder: bool = True
-    cuda_graphs: bool = True
-    piecewise_graphs: bool = True
-    tower_graphs: bool = True
-    cascade_attention: bool = True
     overlap_scheduling: bool = True
     batched_sampling: bool = True
     stream_priority: bool = True
-    repack_on_device: bool = True
-    backend: str = "auto"
 
 
 class LocalModel:
@@ -88,24 +82,26 @@ class LocalModel:
         self.tokenizer = ChatTokenizer(checkpoint)
         self.constraints = Constraints(self.tokenizer, self.config.decoder.vocab_size)
         self.backends = {"decoder": str(placement)}
-        self.warnings: list[str] = []  # for every result
         self._processor = load_processor(checkpoint, self.tokenizer, options.image_tokens)
         encoder = None
         weights = Weights(checkpoint, placement)
-
-        with ExitStack() as resources:
-            decoder = load_decoder(
-                weights,
-                options.kv_pool_tokens,
-                options.step_tokens,
-                cache,
-                resources,
-                fused_decoder=options.fused_decoder,
-                cuda_graphs=options.cuda_graphs,
+        stream = None
+        if is_on_gpu := placement.device.type == "cuda":
+            # Indexing and diffusion are on the default stream, whose priority is the lowest.
+            stream = torch.cuda.Stream(
+                placement.device, priority=-1 if options.stream_priority else 0
             )
+
+        def on_stream() -> AbstractContextManager[object]:
+            return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+        with ExitStack() as resources, on_stream():
+            engines = EngineLoader(weights, options, cache, resources)
+            self.warnings = engines.warnings  # for every result
+            decoder = engines.decoder(options.kv_pool_tokens, options.step_tokens)
             if self._processor:
                 towers = {
-                    spec.name: Tower(load_graph(spec, cache, resources), max_batch(spec))
+                    spec.name: Tower(engines.tower(spec), max_batch(spec))
                     for spec in tower_specs(weights, options.image_tokens)
                 }
                 encoder = MediaEncoder(
@@ -119,8 +115,11 @@ class LocalModel:
                 is_encoded=lambda span: encoder is not None and encoder.is_ready(span),
                 batching=options.batching,
             )
-            executor = Executor(decoder, encoder, options.kv_pool_tokens)
-            self.loop = StepLoop(scheduler, executor, precedence or Precedence())
+            executor = Executor(decoder, encoder, options.batched_sampling)
+            overlaps = is_on_gpu and options.overlap_scheduling
+            self.loop = StepLoop(
+                scheduler, executor, precedence or Precedence(), overlaps, on_stream
+            )
             resources.callback(self.loop.close)
             self._resources = resources.pop_all()
 

@@ -6,16 +6,20 @@ So a token that several calls need is computed once, even when they arrive toget
 
 The pool cannot deadlock. Before each step, calls are preempted until the tokens that the running
 ones owe fit. A lone call always fits, and a preempted one keeps its tokens and loses only its pin.
+
+A step may be planned while the one before it still runs. A call that is `anticipate`d then decodes
+a placeholder, a key that matches no other, and `accept` puts the sampled token in its place.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 from magus_engines.step import Indices
-from magus_runtime._core import PrefixTree
-from magus_runtime.calls import Account, Call
+from magus_runtime._core import ROOT, PrefixTree
+from magus_runtime.calls import Account, Call, R
 from magus_runtime.pieces import Span
 
 AnyCall = Call[Any]
@@ -35,8 +39,9 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)  # their tokens, end to end, are the rows
     row_of_slot: dict[int, int] = field(default_factory=dict)
     calls: dict[AnyCall, None] = field(default_factory=dict)  # all that fail if the step fails
-    ready: list[AnyCall] = field(default_factory=list)  # those that get logits
+    ready: dict[AnyCall, int] = field(default_factory=dict)  # the rows of those that get logits
     new_pieces: set[bytes] = field(default_factory=set)
+    num_reserved: int = 0
 
     @property
     def has_bulk(self) -> bool:
@@ -45,12 +50,16 @@ class Plan:
             for chunk in self.chunks
         )
 
+    def logit_rows(self) -> list[int]:
+        return sorted(set(self.ready.values()))
+
     def add(self, call: AnyCall, num_tokens: int, is_stored: bool = True) -> None:
         """Gives rows to the last `num_tokens` slots of the call's path."""
         start = call.num_slots - num_tokens
         self.chunks.append(Chunk(call, start, call.num_slots, is_stored))
         for slot in call.path[start:].tolist():
             self.row_of_slot[slot] = len(self.row_of_slot)
+        self.num_reserved += num_tokens * is_stored
         call.num_prefilled += max(0, min(call.num_slots, call.prompt_length) - start)
 
 
@@ -69,24 +78,33 @@ class Scheduler:
         self.num_preemptions = 0
         self._step_tokens, self._step_pieces = step_tokens, step_pieces
         self._is_encoded, self._batching = is_encoded, batching
-        self._clock = 0
+        self._clock = count(1)
+        self._placeholders = count(-1, -1)
+        self._sampling: set[AnyCall] = set()  # they have nothing to compute until `accept`
 
     def add(self, call: AnyCall) -> None:
         self.waiting.append(call)
 
     def remove(self, call: AnyCall) -> None:
-        """Its KV stays cached until the room is needed."""
-        (self.running if call in self.running else self.waiting).remove(call)
+        """If it is here. Its KV stays cached until the room is needed."""
+        for calls in (self.running, self.waiting):
+            if call in calls:
+                calls.remove(call)
+        self._sampling.discard(call)
         self._release(call)
 
     def plan(self, defers_bulk: bool = False) -> Plan:
-        """Reserves the next step's slots. `commit` or `roll_back` must follow."""
-        self._preempt()
-        self._admit()
+        """Reserves the next step's slots. `commit` or `roll_back` must follow, in order."""
+        while self._spare_slots() < 0:
+            load = Counter(call.account for call in self.running)
+            youngest_of_greediest = max(reversed(self.running), key=lambda call: load[call.account])
+            self._preempt(youngest_of_greediest)
+        if self.waiting:
+            self._admit()
 
         queues: dict[Account, deque[AnyCall]] = {}
-        calls = self.running
-        if defers_bulk and not all(call.account.is_bulk for call in calls):
+        calls = [call for call in self.running if call not in self._sampling]
+        if defers_bulk and not all(call.account.is_bulk for call in self.running):
             calls = [call for call in calls if not call.account.is_bulk or call.num_pending <= 1]
         for call in sorted(calls, key=lambda call: call.num_pending > 1):  # decoding first
             queues.setdefault(call.account, deque()).append(call)
@@ -101,25 +119,50 @@ class Scheduler:
                     del queues[account]
         return plan
 
-    def commit(self) -> None:
-        self.tree.commit()
+    def anticipate(self, calls: Iterable[AnyCall]) -> None:
+        """Lets the next step be planned while these calls' picks are still being made."""
+        for call in calls:
+            if call.may_feed_back:
+                call.keys[call.length, 0] = next(self._placeholders)
+                call.length += 1
+                call.is_anticipated = True
+            else:
+                self._sampling.add(call)
+
+    def accept(self, call: Call[R], tokens: list[int], log_probabilities: list[float]) -> R | None:
+        """As the call's own `accept`."""
+        if not call.is_anticipated:
+            self._sampling.discard(call)
+            return call.accept(tokens, log_probabilities)
+        if call.num_slots == call.length:
+            self.tree.rename(call.tip, tokens[0])
+        call.length -= 1
+        call.is_anticipated = False
+        return call.accept(tokens, log_probabilities)
+
+    def commit(self, plan: Plan) -> None:
+        self.tree.commit(plan.num_reserved)
 
     def roll_back(self, plan: Plan) -> None:
-        """Removes the step's calls, and forgets the KV that it would have written."""
+        """Removes the step's calls, and forgets the KV that it and a later step would have written.
+
+        Other calls that counted on that KV start again.
+        """
         for call in plan.calls:
             self.remove(call)
+        for call in self.running[::-1]:
+            if self.tree.is_reserved(call.tip):
+                self._preempt(call)
         self.tree.rollback()
 
     def _spare_slots(self) -> int:
         return self.tree.num_available - sum(call.num_pending for call in self.running)
 
-    def _preempt(self) -> None:
-        while self._spare_slots() < 0:
-            load = Counter(call.account for call in self.running)
-            youngest_of_greediest = max(reversed(self.running), key=lambda call: load[call.account])
-            self.remove(youngest_of_greediest)
-            self.waiting.insert(0, youngest_of_greediest)
-            self.num_preemptions += 1
+    def _preempt(self, call: AnyCall) -> None:
+        self.running.remove(call)
+        self._release(call)
+        self.waiting.insert(0, call)
+        self.num_preemptions += 1
 
     def _admit(self) -> None:
         load = Counter(call.account for call in self.running)
@@ -138,19 +181,34 @@ class Scheduler:
         while queue and (allowance := row_limit - len(plan.row_of_slot)):
             call = queue[0]
             plan.calls[call] = None
+            if call.prompt_length <= call.num_slots == call.length - 1:
+                self._decode(plan, queue.popleft())
+                continue
             self._extend(call, self.tree.match(call.tip, call.pending_keys))
             num_tokens = self._encodable(plan, call, min(allowance, call.num_pending))
             if num_tokens:
                 self._extend(call, self.tree.fork(call.tip, call.pending_keys[:num_tokens]))
                 plan.add(call, num_tokens)
-                self._clock += 1
-                call.account.last_served = self._clock
+                call.account.last_served = next(self._clock)
             if call.num_pending == 0:
                 if call.tip not in plan.row_of_slot:
                     plan.add(call, 1, is_stored=False)
-                plan.ready.append(call)
+                plan.ready[call] = plan.row_of_slot[call.tip]
             if call.num_pending == 0 or num_tokens < allowance:
                 queue.popleft()
+
+    def _decode(self, plan: Plan, call: AnyCall) -> None:
+        """What `_serve` does for one generated token, in a third of the time."""
+        start, rows = call.num_slots, plan.row_of_slot
+        slot, is_new = self.tree.advance(call.tip, call.keys, start)
+        call.slots[start] = call.tip = slot
+        call.num_slots = start + 1
+        if slot not in rows:
+            rows[slot] = len(rows)
+            plan.chunks.append(Chunk(call, start, start + 1, is_new))
+            plan.num_reserved += is_new
+        plan.ready[call] = rows[slot]
+        call.account.last_served = next(self._clock)
 
     def _encodable(self, plan: Plan, call: AnyCall, num_tokens: int) -> int:
         """How many of the call's next tokens can have embeddings within the step's piece budget."""
@@ -169,11 +227,12 @@ class Scheduler:
 
     def _extend(self, call: AnyCall, slots: Indices) -> None:
         if len(slots):
-            self.tree.pin(int(slots[-1]))
+            self.tree.pin(tip := int(slots[-1]))
             self.tree.unpin(call.tip)
+            call.tip = tip
             call.slots[call.num_slots : call.num_slots + len(slots)] = slots
             call.num_slots += len(slots)
 
     def _release(self, call: AnyCall) -> None:
         self.tree.unpin(call.tip)
-        call.num_slots = 0
+        call.num_slots, call.tip = 0, ROOT

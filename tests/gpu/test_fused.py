@@ -1,7 +1,6 @@
 """What only a GPU shows of the fused decoder: real graphs, flash attention and host waits."""
 
 import warnings
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,8 +8,7 @@ import torch
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from bench import random_omni
-from magus_engines.fused import engine
-from tests.forked_search import Branch, load, rounds, run_steps, search
+from tests.forked_search import Branch, load, rounds, search
 
 STEP_TOKENS = 256
 
@@ -35,11 +33,10 @@ def scores(decoder):
 
 def test_a_replay_equals_the_same_launches_without_a_graph(checkpoint):
     replayed = scores(load(checkpoint, "cuda", "bf16", STEP_TOKENS))
-    with patch.object(engine, "capture", lambda passes, device: passes):
-        launched = scores(load(checkpoint, "cuda", "bf16", STEP_TOKENS))
-    # The same kernels on the same shapes, unless cuBLAS picks another one under capture.
-    assert replayed == pytest.approx(launched, abs=0.05)
-    assert np.abs(np.subtract(replayed, launched)).mean() < 0.01
+    launched = scores(load(checkpoint, "cuda", "bf16", STEP_TOKENS, cuda_graphs=False))
+    # Padding changes the shapes, and with them the order of the sums.
+    assert replayed == pytest.approx(launched, abs=0.1)
+    assert np.abs(np.subtract(replayed, launched)).mean() < 0.02
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "int8"])
@@ -50,20 +47,21 @@ def test_the_gpu_stays_close_to_fp32_on_the_cpu(checkpoint, precision):
     assert np.abs(np.subtract(got, want)).mean() < 0.04
 
 
-def test_a_step_waits_for_the_device_once_if_it_picks_and_else_never(checkpoint):
+def test_a_step_waits_for_nothing_but_its_own_event(checkpoint):
     decoder = load(checkpoint, "cuda", "bf16", STEP_TOKENS)
     scores(decoder)  # compiles
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
+        torch.cuda.set_sync_debug_mode("warn")  # which does not count events
         try:
+            torch.ones(1, device="cuda").item()
+            assert [w for w in caught if "called a synchronizing" in str(w.message)]
             caught.clear()
-            for plan in run_steps(decoder, wide_search(), STEP_TOKENS):
-                waits = [w for w in caught if "called a synchronizing" in str(w.message)]
-                assert len(waits) == bool(plan.ready), [(w.filename, w.lineno) for w in waits]
-                caught.clear()
+            scores(decoder)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+    waits = [w for w in caught if "called a synchronizing" in str(w.message)]
+    assert [(w.filename, w.lineno) for w in waits] == []
 
 
 def test_torch_has_flash_attention_for_a_prefill_of_the_7b_model():

@@ -10,7 +10,10 @@ class EngineStream:
     """On the default stream, TensorRT would make the host wait. On a CPU this does nothing."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = None
+        if device.type == "cuda":  # its work is as urgent as that of whoever loads it
+            priority = torch.cuda.current_stream(device).priority
+            self._stream = torch.cuda.Stream(device, priority=priority)
         self.handle = 0 if self._stream is None else self._stream.cuda_stream
         self.device = device if self._stream is None else self._stream.device  # with its index
 

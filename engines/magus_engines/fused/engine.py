@@ -1,98 +1,151 @@
-"""Runs a small step as a CUDA graph, padded to the next size, and a large one launch by launch."""
+"""Runs a step as CUDA graphs, padded to the next size that was captured.
 
-import math
-from functools import partial
+Cascade attention reads its work from memory, so it is captured with the rest, and a small step is
+one graph. A long chunk goes to flash attention, whose shapes change with each prompt. So a large
+step is *piecewise*: a graph from each layer's attention to the next, and flash attention between.
+"""
 
-import numpy as np
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from magus_engines.cuda_graphs import GraphPool, Recording
 from magus_engines.decoder import DecoderEngine
-from magus_engines.fused.batch import Layout, split_attention
-from magus_engines.fused.capture import Pass, capture
+from magus_engines.fused.batch import Batch, Layout
 from magus_engines.fused.layers import run_layers
 from magus_engines.graphs.decoder import Decoder
 from magus_engines.graphs.layers import Weights
 from magus_engines.step import Step
 from magus_kernels.attention_plan import Tiling, plan_work
+from magus_kernels.attention_prefill import attend_causally
 
-# Up to here a step's time is that of reading the weights, so padding costs little.
-GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128)
-# The room for a graph's list of keys. A step that reads more takes far longer than its launches.
+# Up to here a step's time is that of reading the weights, so padding costs little. Flash attention
+# needs a copy of a chunk's whole prefix, and only longer chunks repay that.
+WHOLE_GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128)
+# These are bound by arithmetic, so they lie closer. Past them, launches are a small share.
+PIECEWISE_TOKENS = (*range(192, 512, 64), *range(512, 2048, 128), *range(2048, 4097, 256))
+# The room for a graph's list of keys. A step that lists more takes far longer than its launches.
 GRAPH_KEYS = 2**20
-# Flash attention needs a copy of the chunk's whole prefix, which shorter chunks do not repay.
-FLASH_TOKENS = 128
+
+
+def graph_sizes(step_tokens: int, piecewise: bool) -> list[int]:
+    sizes = WHOLE_GRAPH_TOKENS + (PIECEWISE_TOKENS if piecewise else ())
+    return sorted({min(size, step_tokens) for size in sizes})
+
+
+class _Bucket(NamedTuple):
+    layout: Layout
+    batch: Batch
+    recording: Recording[Tensor]
+
+
+class _Prefill(NamedTuple):
+    """A chunk that is left to flash attention."""
+
+    rows: slice
+    path: Tensor
 
 
 class FusedDecoder(DecoderEngine):
-    def __init__(
-        self, weights: Weights, pool_tokens: int, step_tokens: int, cuda_graphs: bool
-    ) -> None:
+    def __init__(self, weights: Weights, pool_tokens: int, cascade: bool = True) -> None:
         super().__init__(weights, pool_tokens)
-        model = Decoder(weights)
-        self._head = model.head
-        self._run_layers = partial(run_layers, model, self._pool.unbind())
-        self._graphs = self._capture(step_tokens) if cuda_graphs else []
+        self.module, self._cascade = Decoder(weights), cascade
+        self._layer_pools = self._pool.unbind()
+        self.graph_sizes: list[int] = []
+        self._buckets: list[_Bucket] = []
 
-    def _capture(self, step_tokens: int) -> list[tuple[Layout, Pass]]:
-        """The smallest first."""
-        device = self.placement.device
-        sizes = sorted({min(size, step_tokens) for size in GRAPH_TOKENS}, reverse=True)
-        layouts = [self._graph_layout(size) for size in sizes]
-        # The inputs of all graphs.
+    @torch.inference_mode()
+    def capture(self, graphs: GraphPool, sizes: list[int]) -> None:
+        """Before the first step. The sizes ascend."""
+        layouts = []
+        for size in sizes:
+            tiling = self._tiling(size)
+            layouts.append(Layout(self._num_axes, size, tiling.most_items(size), tiling))
+        # The inputs of all graphs. Zeros are a batch with no work in any layout. Warming up on it
+        # writes to slot 0, which holds nothing yet.
         num_words = max(layout.num_words(GRAPH_KEYS) for layout in layouts)
-        self._words = torch.zeros(num_words, dtype=torch.int32, device=device)
-        self._embeddings = self._pool.new_zeros(sizes[0], self.config.hidden_size)
-        # Zeros are a batch with no work in any layout. Warming up on it writes to slot 0, which
-        # holds nothing yet.
-        passes = [
-            partial(self._run_layers, self._embeddings[:size], layout.unpack(self._words))
-            for size, layout in zip(sizes, layouts, strict=True)
-        ]
-        return list(zip(layouts, capture(passes, device), strict=True))[::-1]
+        self._words = self._pool.new_zeros(num_words, dtype=torch.int32)
+        self._embeddings = self._pool.new_zeros(sizes[-1], self.config.hidden_size)
+        self._queries, self._attended = self._per_head(sizes[-1]), self._per_head(sizes[-1])
+        self._buckets = [self._record(graphs, layout) for layout in layouts[::-1]][::-1]
+        self.graph_sizes = sizes
+
+    def _record(self, graphs: GraphPool, layout: Layout) -> _Bucket:
+        size, batch = layout.num_tokens, layout.unpack(self._words)
+
+        def work(cut: Callable[[], None]) -> Tensor:
+            def hand_over(layer: int, queries: Tensor) -> None:
+                if size > WHOLE_GRAPH_TOKENS[-1]:
+                    self._queries[:size] = queries
+                    cut()
+
+            inputs = self._embeddings[:size], batch, self._attended[:size]
+            return run_layers(self.module, self._layer_pools, *inputs, hand_over)
+
+        return _Bucket(layout, batch, graphs.record(work))
 
     @torch.inference_mode()
     def run(self, step: Step) -> Tensor:
-        hidden = self._replay(step)
-        if hidden is None:
-            hidden = self._launch(step)
+        num_tokens, max_length = len(step.new_slots), WHOLE_GRAPH_TOKENS[-1]
+        index = bisect_left(self.graph_sizes, num_tokens)
+        bucket = self._buckets[index] if index < len(self._buckets) else None
+        tiling = bucket.layout.tiling if bucket else self._tiling(num_tokens)
+        work = plan_work(step.paths, step.lengths, tiling, max_length)
+        prefills = [
+            _Prefill(slice(stop - length, stop), self._to_device(path))
+            for path, length, stop in zip(
+                step.paths, step.lengths, accumulate(step.lengths), strict=True
+            )
+            if length > max_length
+        ]
+        if bucket and len(work.keys) <= GRAPH_KEYS:
+            words = self._to_device(bucket.layout.pack(step, work, self._discard_slot))
+            self._words[: len(words)] = words
+            batch, hidden = bucket.batch, self._replay(bucket, step.embeddings, prefills)
+        else:
+            layout = Layout(self._num_axes, num_tokens, len(work.items), tiling)
+            batch = layout.unpack(self._to_device(layout.pack(step, work, self._discard_slot)))
+            hidden = self._launch(batch, step.embeddings, prefills)
         if len(step.logit_rows) == 0:
             return hidden.new_empty(0, self.config.vocab_size)
         # Outside the graph, so that only wanted rows get logits. The device is busy meanwhile.
-        return self._head(hidden.index_select(0, self._to_device(step.logit_rows)))
+        return self.module.head(hidden.index_select(0, batch.logit_rows[: len(step.logit_rows)]))
 
-    def _replay(self, step: Step) -> Tensor | None:
-        """None if the step fits no graph."""
-        num_tokens = len(step.new_slots)
-        fitting = [graph for graph in self._graphs if graph[0].num_tokens >= num_tokens]
-        if not fitting:
-            return None
-        layout, replay = fitting[0]
-        siblings, _ = split_attention(step, flash_tokens=math.inf)
-        work = plan_work(siblings, num_tokens, layout.tiling)
-        if len(work.keys) > GRAPH_KEYS:
-            return None
-        words = layout.pack(step, work, self._discard_slot)
-        self._words[: len(words)] = self._to_device(words)
-        self._embeddings[:num_tokens] = step.embeddings
-        return replay()
+    def _replay(self, bucket: _Bucket, embeddings: Tensor, prefills: list[_Prefill]) -> Tensor:
+        self._embeddings[: len(embeddings)] = embeddings
+        (first, *others), hidden = bucket.recording
+        first.replay()
+        for layer, piece in enumerate(others):
+            self._flash(prefills, layer, self._queries, self._attended)
+            piece.replay()
+        return hidden
 
-    def _launch(self, step: Step) -> Tensor:
-        num_tokens = len(step.new_slots)
-        tiling = self._tiling(num_tokens)
-        siblings, prefills = split_attention(step, FLASH_TOKENS)
-        work = plan_work(siblings, num_tokens, tiling)
-        layout = Layout(len(step.positions), num_tokens, len(work.items), tiling)
-        return self._run_layers(
-            step.embeddings,
-            layout.unpack(self._to_device(layout.pack(step, work, self._discard_slot))),
-            [(self._to_device(r.astype(np.int64)), self._to_device(s)) for r, s in prefills],
-        )
+    def _launch(self, batch: Batch, embeddings: Tensor, prefills: list[_Prefill]) -> Tensor:
+        attended = self._per_head(len(embeddings))
 
-    def _graph_layout(self, num_tokens: int) -> Layout:
-        tiling, num_axes = self._tiling(num_tokens), len(self.config.rope_sections)
-        return Layout(num_axes, num_tokens, tiling.most_items(num_tokens), tiling)
+        def flash(layer: int, queries: Tensor) -> None:
+            self._flash(prefills, layer, queries, attended)
+
+        return run_layers(self.module, self._layer_pools, embeddings, batch, attended, flash)
+
+    def _flash(self, prefills: list[_Prefill], layer: int, queries: Tensor, out: Tensor) -> None:
+        for rows, path in prefills:
+            keys, values = self._pool[2 * layer : 2 * layer + 2].index_select(1, path).unbind()
+            out[rows] = attend_causally(queries[rows], keys, values)
+
+    @property
+    def _num_axes(self) -> int:
+        return len(self.config.rope_sections)
+
+    def _per_head(self, num_tokens: int) -> Tensor:
+        return self._pool.new_empty(num_tokens, self.config.num_heads, self.config.head_size)
 
     def _tiling(self, num_tokens: int) -> Tiling:
         heads, kv_heads = self.config.num_heads, self.config.num_kv_heads
-        return Tiling.choose(num_tokens, heads, kv_heads, self._pool.dtype, self._pool.device)
+        tiling = Tiling.choose(num_tokens, heads, kv_heads, self._pool.dtype, self._pool.device)
+        return replace(tiling, cascade=self._cascade)

@@ -44,6 +44,7 @@ class Weights(Generic[C]):
     placement: Placement
     prefix: str = ""
     allows_coarse_int8: bool = False
+    repack_on_device: bool = True  # of 4-bit weights; else on the host
     # The native backend's products, by their first weight's name. Missing ones are added.
     packed: dict[str, tuple[Tensor, ...]] = field(default_factory=dict, compare=False)
 
@@ -63,19 +64,27 @@ class Weights(Generic[C]):
     def shape(self, name: str) -> tuple[int, ...]:
         return self.checkpoint.shape(self.prefix + name)
 
-    def linear(self, *names: str) -> nn.Module:
-        """The named projections of one input, fused into one product."""
+    def linear(self, *names: str, more_inputs: int = 0, more_outputs: int = 0) -> nn.Module:
+        """The named projections of one input, fused into one product.
+
+        Each may be padded with zeros, unless it has 4 bits or is for the native backend.
+        """
         if self.placement.backend == "native":
             return NativeLinear(self, names)
-        has_bias = f"{names[0]}.bias" in self
-        bias = torch.cat([self[f"{name}.bias"] for name in names]) if has_bias else None
-        full_names, device = [self.prefix + name for name in names], self.placement.device
+        bias, device = None, self.placement.device
+        if f"{names[0]}.bias" in self:
+            bias = torch.cat([F.pad(self[f"{name}.bias"], (0, more_outputs)) for name in names])
+        full_names = [self.prefix + name for name in names]
         if f"{names[0]}.qweight" in self:
-            return linear.Int4Linear(read_int4(self.checkpoint, full_names), bias).to(device)
+            workbench = device if self.repack_on_device else torch.device("cpu")
+            weight = read_int4(self.checkpoint, full_names, workbench)
+            return linear.Int4Linear(weight, bias).to(device)
+        weights = [self.checkpoint.tensor(f"{name}.weight") for name in full_names]
+        if more_inputs or more_outputs:
+            weights = [F.pad(weight, (0, more_inputs, 0, more_outputs)) for weight in weights]
         if self.placement.precision in ("int8", "int4"):  # GPTQ leaves towers and head unrounded
-            weights = [self.checkpoint.tensor(f"{name}.weight") for name in full_names]
             if self.placement.mixes_int8:
                 product = linear.CoarseInt8Linear if self.allows_coarse_int8 else linear.Int8Linear
                 return linear.MixedInt8Linear(weights, bias, device, product)
             return linear.Int8Linear(weights, bias, device)
-        return linear.Linear(torch.cat([self[f"{name}.weight"] for name in names]), bias)
+        return linear.Linear(torch.cat([w.to(device, self.placement.dtype) for w in weights]), bias)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from magus_engines.graphs.decoder import Rotary
 from magus_engines.graphs.layers import Weights
 from magus_engines.graphs.native import NativeLinear, stack
-from magus_engines.step import Group, Step
+from magus_engines.grouping import Group
+from magus_engines.step import Step
 from magus_kernels.native import SWIGLU, Norm
 
 
@@ -39,11 +40,11 @@ class NativeDecoderLayers(nn.Module):
         self._head = NativeLinear(weights, [head], rms(f"{body}norm"))
         self._rotary = Rotary(config)
 
-    def run(self, step: Step, pool: Tensor) -> Tensor:
+    def run(self, step: Step, groups: list[Group], pool: Tensor) -> Tensor:
         cos, sin = self._rotary(torch.from_numpy(step.positions))
         hidden = self._stack(
             step.embeddings.numpy(),
-            [(group.rows, group.slots, group.mask) for group in step.groups],
+            groups,
             step.logit_rows,
             (cos.numpy(), sin.numpy(), pool.numpy(), step.new_slots),
             torch.get_num_threads(),
@@ -56,6 +57,6 @@ class NativeDecoderLayers(nn.Module):
         size, num_tokens = len(layers[0]), len(embeddings)
         pool = torch.from_numpy(np.pad(layers, [(0, 0), (0, num_tokens), (0, 0), (0, 0)]))
         new_slots = np.arange(size, size + num_tokens, dtype=np.int32)
-        groups = list(map(Group, queries, slots, mask))
-        logits = self.run(Step(embeddings, positions, new_slots, groups, logit_rows), pool)
+        step = Step(embeddings, positions, (), (), new_slots, logit_rows)
+        logits = self.run(step, list(map(Group, queries, slots, mask)), pool)
         return logits, pool[:, size:]

@@ -107,4 +107,5 @@ def omni_audio_spec(config: OmniAudioConfig, weights: Weights) -> GraphSpec:
         dynamic_axes={"mel": {0: "chunks"}, "is_real": {0: "chunks"}},
         axis_sizes={"chunks": (1, 4, 16)},
         outputs=("tokens",),
+        buckets=[{"chunks": count} for count in (1, 2, 4, 8, 16)],
     )

@@ -9,7 +9,10 @@
     tokens     (frames, tokens, hidden)
 
 The frames of a batch have one size and never see each other, so no mask is larger than a window.
+With `is_padded`, all inputs may end in zeros, as they do under a CUDA graph.
 """
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +25,10 @@ from magus_engines.graphs.spec import GraphSpec
 _NORM_EPS = 1e-6
 _ROPE_THETA = 10_000.0
 _MAX_BATCH = 4  # a frame is already hundreds or thousands of rows
+# A frame's tokens under CUDA graphs. A larger frame or batch takes far longer than its launches.
+_BUCKET_TOKENS = (*range(64, 512, 64), *range(512, 1281, 128))
+_MAX_BUCKET_ASPECT = 4  # a narrower frame has more windows, and may need a larger bucket
+_MLP_MULTIPLE = 64  # the published width of 3420 is too odd for tensor cores
 
 
 def patch_layout(config: OmniVisionConfig, rows: int, columns: int) -> dict[str, Tensor]:
@@ -74,8 +81,12 @@ class _Block(nn.Module):
         self.qkv = weights.under("attn.").linear("q", "k", "v")
         self.attention_out = weights.linear("attn.proj")
         self.mlp_norm = RMSNorm(weights.under("norm2."), _NORM_EPS)
-        self.gate_up = weights.under("mlp.").linear("gate_proj", "up_proj")
-        self.down = weights.linear("mlp.down_proj")
+        mlp, width = weights.under("mlp."), weights.shape("mlp.up_proj.bias")[0]
+        placement = weights.placement
+        is_for_gpu = placement.device.type == "cuda" or placement.stands_in_for_gpu
+        padding = -width % _MLP_MULTIPLE if is_for_gpu and "up_proj.weight" in mlp else 0
+        self.gate_up = mlp.linear("gate_proj", "up_proj", more_outputs=padding)
+        self.down = mlp.linear("down_proj", more_inputs=padding)
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3 * self.num_heads, -1))
@@ -106,17 +117,27 @@ class OmniVisionTower(nn.Module):
         self.merge_down = tower.linear("merger.mlp.2")
 
     def forward(
-        self, patches: Tensor, positions: Tensor, windows: Tensor, is_real: Tensor, places: Tensor
+        self,
+        patches: Tensor,
+        positions: Tensor,
+        windows: Tensor,
+        is_real: Tensor,
+        places: Tensor,
+        is_padded: bool = False,
     ) -> tuple[Tensor]:
         x = F.linear(patches, self.patch_weight)
         angles = (positions.float()[..., None] * self.frequencies).flatten(1)[:, None]
         cos, sin = angles.cos(), angles.sin()
         attend_in_windows = _WindowAttention(x, windows, is_real, places)
+        bias = None
+        if is_padded:
+            is_patch = torch.arange(x.shape[1], device=x.device) < is_real.sum()
+            bias = torch.where(is_patch, 0.0, -torch.inf).to(x.dtype)[None, None, None]
         for layer, block in enumerate(self.blocks):
             assert isinstance(block, _Block)
             qkv = block.project(x, cos, sin)
             is_full = layer in self.config.full_layers
-            x = block.mix(x, _attend(qkv) if is_full else attend_in_windows(qkv))
+            x = block.mix(x, _attend(qkv, bias) if is_full else attend_in_windows(qkv))
         merged = self.norm(x).reshape(x.shape[0], -1, self.config.merge**2 * x.shape[2])
         return (self.merge_down(F.gelu(self.merge_up(merged))),)
 
@@ -130,6 +151,11 @@ def omni_vision_spec(config: OmniVisionConfig, weights: Weights, image_tokens: i
         colours = torch.randn(shape, generator=torch.Generator().manual_seed(0))
         patches = colours.repeat_interleave(config.patch_px**2, dim=2).to(weights.placement.dtype)
         return {"patches": patches} | patch_layout(config, rows, columns)
+
+    def bucket(count: int, tokens: int) -> dict[str, int]:
+        rows = math.sqrt(tokens / _MAX_BUCKET_ASPECT)
+        windows = (rows + side - 1) * (_MAX_BUCKET_ASPECT * rows + side - 1) / side**2
+        return {"frames": count, "patches": tokens * token_patches, "windows": math.ceil(windows)}
 
     most = max(image_tokens, (side + 1) * (side + 2))  # the probe has to fit too
     usual = min(most, 256)
@@ -152,4 +178,11 @@ def omni_vision_spec(config: OmniVisionConfig, weights: Weights, image_tokens: i
             "windows": (1, -(-usual // side**2), -(-most // side)),  # the most: one row of tokens
         },
         outputs=("tokens",),
+        buckets=[
+            bucket(count, tokens)
+            for tokens in sorted({min(tokens, most) for tokens in _BUCKET_TOKENS})
+            for count in (1, _MAX_BATCH)
+            if count == 1 or count * tokens <= min(most, _BUCKET_TOKENS[-1])
+        ],
+        when_padded={"is_padded": True},
     )

@@ -1,7 +1,7 @@
 """What a backend needs to know about a graph in order to build, check and run it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
@@ -46,6 +46,9 @@ class GraphSpec:
     regimes: tuple[AxisSizes, ...] = ({},)
     key: object = None  # what decides its export, besides the weights and the code in this folder
     row_per_core: bool = False  # whether onnxruntime on a CPU runs each row of a batch by itself
+    # The sizes of the dynamic axes that a tower gets CUDA graphs for; each also with a batch of 1.
+    buckets: Sequence[dict[str, int]] = ()
+    when_padded: dict[str, Any] = field(default_factory=dict)  # keywords for the module there
 
     @property
     def profiles(self) -> list[AxisSizes]:

@@ -49,4 +49,5 @@ def vision_spec(config: VisionConfig, weights: Weights) -> GraphSpec:
         dynamic_axes={"pixels": {0: "tiles"}},
         axis_sizes={"tiles": (1, 1, 16)},
         outputs=("tokens",),
+        buckets=[{"tiles": count} for count in (1, 2, 4, 8)],
     )

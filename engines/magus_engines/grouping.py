@@ -1,25 +1,39 @@
 """Sorting a step's tokens into groups of siblings, each with the slots it sees and its mask.
 
-This runs while the device waits, so a shared prefix is indexed once and not once for each call.
+The exported and the native decoders attend group by group. A shared prefix is indexed once, and not
+once for each chunk.
 """
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from magus_engines.step import Group, Indices, attention_cost
-from magus_runtime.scheduler import AnyCall, Chunk, Plan
+from magus_engines.step import Indices, Step
+
+# Fetching a slot's keys and values takes about as long as scoring this many queries against them.
+_FETCH_COST = 16
+
+
+def attention_cost(num_queries: int, num_keys: int) -> int:
+    """The work of one group, in (query, key) pairs."""
+    return (num_queries + _FETCH_COST) * num_keys
+
+
+class Group(NamedTuple):
+    """Siblings that attend together, so that the prefix they share is read once."""
+
+    rows: Indices  # its tokens in the step
+    slots: Indices  # the slots that any of them sees
+    mask: NDArray[np.bool_]  # (rows, slots + rows): who sees what
 
 
 class _Member(NamedTuple):
     path: Indices
-    chunks: list[Chunk]
+    first_row: int
+    num_rows: int
     num_shared: int = 0  # slots in common with the member before it
-
-    @property
-    def num_rows(self) -> int:
-        return sum(chunk.stop - chunk.start for chunk in self.chunks)
 
 
 class Grouper:
@@ -28,21 +42,19 @@ class Grouper:
         self._is_fresh = np.zeros(pool_tokens, np.bool_)  # has a row in this step
         self._column = np.empty(pool_tokens, np.int32)  # in the mask being built
 
-    def groups(self, plan: Plan) -> list[Group]:
-        chunks: dict[AnyCall, list[Chunk]] = {}
-        for chunk in plan.chunks:
-            chunks.setdefault(chunk.call, []).append(chunk)
-        members = [_Member(call.path, own) for call, own in chunks.items()]
-        fresh = list(plan.row_of_slot)
+    def groups(self, step: Step) -> list[Group]:
+        """Each token is in exactly one."""
+        members = list(map(_Member, step.paths, accumulate(step.lengths, initial=0), step.lengths))
+        fresh = _own_slots(members)
         self._is_fresh[fresh] = True
         try:
-            return [self._group(plan, family) for family in self._families(members)]
+            return [self._group(family) for family in self._families(members)]
         finally:
             self._is_fresh[fresh] = False
 
     def _families(self, members: list[_Member]) -> list[list[_Member]]:
-        """Calls attend together if one needs the other's new tokens, or if that is cheaper."""
-        # In this order, a call shares no more with any earlier one than with its neighbour.
+        """Chunks attend together if one needs the other's new tokens, or if that is cheaper."""
+        # In this order, a chunk shares no more with any earlier one than with its neighbour.
         members = sorted(members, key=lambda member: member.path.tobytes())
         families = [[members[0]]]
         num_queries, num_keys = members[0].num_rows, len(members[0].path)
@@ -59,34 +71,29 @@ class Grouper:
                 num_queries, num_keys = own
         return families
 
-    def _group(self, plan: Plan, family: list[_Member]) -> Group:
-        seen = np.concatenate([path[num_shared:] for path, _, num_shared in family])
-        cached = seen[~self._is_fresh.take(seen)]
-        chunks = [(path, chunk) for path, own, _ in family for chunk in own]
-        fresh = np.concatenate([path[chunk.start : chunk.stop] for path, chunk in chunks])
+    def _group(self, family: list[_Member]) -> Group:
+        seen = np.concatenate([member.path[member.num_shared :] for member in family])
+        cached, fresh = seen[~self._is_fresh.take(seen)], _own_slots(family)
         columns = np.concatenate([cached, fresh], dtype=np.intp)
         self._column[columns] = np.arange(len(columns), dtype=np.int32)
 
         mask = np.empty((len(fresh), len(columns)), np.bool_)
         is_on_path = np.zeros(len(columns), np.bool_)
-        runs: list[slice] = []
+        rows: list[int] = []
         previous_path = seen[:0]
-        for path, own, num_shared in family:
+        for path, first_row, num_rows, num_shared in family:
             is_on_path[self._column.take(previous_path[num_shared:])] = False
             is_on_path[self._column.take(path[num_shared:])] = True
-            previous_path = path
-            for chunk in own:
-                first_row, num_rows = runs[-1].stop if runs else 0, chunk.stop - chunk.start
-                runs.append(run := slice(first_row, first_row + num_rows))
-                mask[run] = is_on_path
-                if num_rows > 1:
-                    mask[run, len(cached) :][:, run] = np.tri(num_rows, dtype=np.bool_)
-                if chunk.stop < len(path):
-                    mask[run, self._column[path[chunk.stop :]]] = False
+            previous_path, own = path, slice(len(rows), len(rows) + num_rows)
+            mask[own] = is_on_path
+            if num_rows > 1:
+                mask[own, len(cached) :][:, own] = np.tri(num_rows, dtype=np.bool_)
+            rows += range(first_row, first_row + num_rows)
+        return Group(np.array(rows, np.int32), cached, mask)
 
-        rows = np.array([plan.row_of_slot[slot] for slot in fresh.tolist()], np.int32)
-        recomputed = [int(path[chunk.start]) for path, chunk in chunks if not chunk.is_stored]
-        return Group(rows, cached, mask, recomputed, runs)
+
+def _own_slots(members: list[_Member]) -> Indices:
+    return np.concatenate([member.path[-member.num_rows :] for member in members])
 
 
 def _common_prefix(a: Indices, b: Indices) -> Indices:

@@ -1,0 +1,167 @@
+#include "attention_plan.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+namespace magus {
+namespace {
+
+constexpr std::int32_t kNoQuery = -1;
+constexpr std::int32_t kSeenByAll = (1 << kMaxTileSize) - 1;
+// A listed trunk serves a longer one too, if that leaves its tile this share at most to list.
+constexpr int kTrunkSlack = 8;
+
+int length(Path path) { return static_cast<int>(path.size()); }
+
+int ceil_div(std::int64_t a, std::int64_t b) { return static_cast<int>((a + b - 1) / b); }
+
+int common_prefix(Path a, Path b) {
+  int low = 0, high = std::min(length(a), length(b));
+  if (high == 0 || a[high - 1] == b[high - 1]) return high;
+  while (low < high) {
+    const int middle = (low + high) / 2;
+    if (a[middle] == b[middle]) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+bool precedes(const Chunk& a, const Chunk& b) {
+  const int common = common_prefix(a.path, b.path);
+  return common < length(b.path) && (common == length(a.path) || a.path[common] < b.path[common]);
+}
+
+// Its keys are [start, stop) of the list, where those from `gap_at` on lie `gap` further.
+struct Tile {
+  int size = 0;
+  std::array<int, kMaxTileSize> tokens{};
+  int start = 0, stop = 0, gap_at = 0, gap = 0;
+};
+
+class Planner {
+ public:
+  explicit Planner(const Tiling& tiling) : tiling_(tiling) {}
+
+  void add(const Chunk& chunk) {
+    const int num_cached = length(chunk.path) - chunk.num_tokens;
+    const bool is_stranger =
+        open_.size > 0 && 2 * shared(paths_[open_.size - 1], chunk.path) < num_cached;
+    if (is_stranger && num_short_tiles_++ < tiling_.max_short_tiles) close_tile();
+    for (int i = 0; i < chunk.num_tokens; ++i) {
+      paths_[open_.size] = chunk.path.first(num_cached + i + 1);
+      open_.tokens[open_.size++] = chunk.first_token + i;
+      if (open_.size == tiling_.tile_size) close_tile();
+    }
+  }
+
+  Work finish(int num_tokens) && {
+    if (open_.size > 0) close_tile();
+    std::int64_t num_read = 0;
+    for (const Tile& tile : tiles_) num_read += tile.stop - tile.start;
+    // Each tile may end in a short item. Leave room for those, or they would start a second wave.
+    const int wave = tiling_.wave_items, block = tiling_.key_block;
+    const int full_items = std::max(wave + 1 - static_cast<int>(tiles_.size()), wave / 2);
+    const int item_keys = block * ceil_div(num_read, full_items * block);
+
+    Work work{{}, std::vector<std::int32_t>(3 * num_tokens), std::move(keys_)};
+    int num_items = 0;
+    for (const Tile& tile : tiles_) {
+      const int first_item = num_items;
+      for (int start = tile.start; start < tile.stop; start += item_keys, ++num_items) {
+        const int stop = std::min(start + item_keys, tile.stop);
+        work.items.insert(work.items.end(), {start, stop, tile.gap_at, tile.gap});
+        work.items.insert(work.items.end(), tile.tokens.begin(), tile.tokens.begin() + tile.size);
+        work.items.insert(work.items.end(), tiling_.tile_size - tile.size, kNoQuery);
+      }
+      for (int place = 0; place < tile.size; ++place) {
+        std::ranges::copy(std::array{first_item, num_items, place},
+                          work.parts.begin() + 3 * tile.tokens[place]);
+      }
+    }
+    return work;
+  }
+
+ private:
+  int shared(Path a, Path b) const {
+    return tiling_.cascade || a.data() == b.data() ? common_prefix(a, b) : 0;
+  }
+
+  int num_keys() const { return static_cast<int>(keys_.size()); }
+
+  void list(Path slots, std::int32_t seen_by) {
+    keys_.resize(keys_.size() + slots.size());
+    std::ranges::transform(slots, keys_.end() - length(slots),
+                           [seen_by](std::int32_t slot) { return Key{slot, seen_by}; });
+  }
+
+  void close_tile() {
+    int common = length(paths_[0]);
+    for (int i = 1; i < open_.size; ++i) common = std::min(common, shared(paths_[0], paths_[i]));
+    int in_trunk = std::min(common, shared(trunk_, paths_[0]));
+    if (common - in_trunk > in_trunk / kTrunkSlack) {
+      trunk_start_ = num_keys();
+      list(trunk_ = paths_[0].first(in_trunk = common), kSeenByAll);
+    }
+    open_.start = trunk_start_;
+    open_.gap_at = trunk_start_ + in_trunk;
+    open_.gap = num_keys() - open_.gap_at;
+    list_branches(in_trunk);
+    open_.stop = num_keys() - open_.gap;
+    tiles_.push_back(open_);
+    open_ = {};
+  }
+
+  // Each slot past the trunk is listed by the first query that sees it.
+  void list_branches(int in_trunk) {
+    std::array<int, kMaxTileSize> num_listed, reach;
+    num_listed.fill(in_trunk);
+    for (int place = 0; place < open_.size; ++place) {
+      const Path path = paths_[place];
+      for (int i = place; i < open_.size; ++i) reach[i] = shared(path, paths_[i]);
+      for (int start = num_listed[place], stop; start < length(path); start = stop) {
+        std::int32_t seen_by = 0;
+        stop = length(path);
+        for (int i = place; i < open_.size; ++i) {
+          if (reach[i] <= start) continue;
+          seen_by |= 1 << i;
+          stop = std::min(stop, reach[i]);
+        }
+        list(path.subspan(start, stop - start), seen_by);
+      }
+      for (int i = place; i < open_.size; ++i) num_listed[i] = std::max(num_listed[i], reach[i]);
+    }
+  }
+
+  const Tiling tiling_;
+  std::vector<Key> keys_;
+  std::vector<Tile> tiles_;
+  int num_short_tiles_ = 0;
+  Tile open_;
+  std::array<Path, kMaxTileSize> paths_;  // of the open tile's queries
+  Path trunk_;                            // the last one listed
+  int trunk_start_ = 0;
+};
+
+}  // namespace
+
+Work plan_attention(std::vector<Chunk> chunks, int num_tokens, const Tiling& tiling) {
+  if (tiling.tile_size < 1 || tiling.tile_size > kMaxTileSize || tiling.wave_items < 2 ||
+      tiling.key_block < 1) {
+    throw std::invalid_argument("the tiling is out of range");
+  }
+  for (const auto& [path, first, count] : chunks) {
+    if (count < 1 || count > length(path) || first < 0 || first + count > num_tokens) {
+      throw std::invalid_argument("a chunk does not fit its path or the step");
+    }
+  }
+  std::ranges::stable_sort(chunks, precedes);
+  Planner planner(tiling);
+  for (const Chunk& chunk : chunks) planner.add(chunk);
+  return std::move(planner).finish(num_tokens);
+}
+
+}  // namespace magus
