@@ -193,8 +193,8 @@ class Service:
 
     def _load(self, beside: Iterable[str]) -> Models:
         profile, runtime, shelf = self.profile, self.profile.runtime, self._shelf
-        keys = dict(profile.model) | dict(runtime)
-        options = ModelOptions(**{field.name: keys[field.name] for field in fields(ModelOptions)})
+        given = dict(profile.model) | dict(runtime)
+        options = ModelOptions(**{field.name: given[field.name] for field in fields(ModelOptions)})
         sizes_bytes = needed_bytes(Checkpoint.outline(profile.model.name), self.placement, runtime)
         with ExitStack() as resources:
             remotes: dict[Role, Any] = {}

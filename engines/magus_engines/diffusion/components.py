@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 import diffusers
 import torch
 import transformers
