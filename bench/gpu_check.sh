@@ -2,12 +2,16 @@
 # Builds, tests and benchmarks magus on a GPU host with no network. See docs/deployment.md.
 #
 #   gpu_check.sh --pack             where there is a network: fetch what the host lacks
-#   gpu_check.sh [STAGE...]         on the host: all stages, or only these
-#   gpu_check.sh --pack-tensorrt    likewise for TensorRT-RTX
-#   gpu_check.sh --tensorrt         on the host: only the TensorRT checks
+#   gpu_check.sh                    on the host: the main stages
+#   gpu_check.sh switches           a second call: each optimisation, on and off
+#   gpu_check.sh extras             a third: the kernels, int8 and the compiled peer
+#   gpu_check.sh STAGE...           only these, such as wan, which needs a call of its own
+#   gpu_check.sh --pack-tensorrt    as --pack, for TensorRT-RTX
+#   gpu_check.sh --tensorrt         only the TensorRT checks; skipped on an H100
 #   gpu_check.sh --device cpu --tiny
 #
-# Results go to $OUT, by default bench/results/gpu. It exits with 1 if any stage failed.
+# A call ends within 9 minutes, and exits with 1 if a stage failed or found the time spent. The
+# results of all calls add up in four files in $OUT, by default bench/results/gpu.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,9 +23,20 @@ TENSORRT_PACK=build/gpu-tensorrt/tensorrt-rtx.tar.xz
 TOTAL_S=525
 
 # In order of worth: a stage gets its own limit, or what is left of the total if that is less.
-declare -A LIMIT_S=([build]=60 [tests]=170 [model]=70 [decode]=70 [search]=100 [kernels]=110
-  [attention]=40 [decode_int8]=60 [compiled_peer]=120 [wan]=450 [tensorrt]=450 [targets]=60)
-ALL=(tests model decode search kernels attention decode_int8 compiled_peer wan)
+MAIN=(tests doctor model decode search concurrent decode_int4 small)
+SWITCHES=(cascade_attention overlap_scheduling piecewise_graphs tower_graphs batched_sampling
+  stream_priority repack_on_device)
+EXTRAS=(kernels attention decode_int8 compiled_peer)
+ALL=("${MAIN[@]}" "${SWITCHES[@]}" "${EXTRAS[@]}" wan tensorrt)
+UNTIMED=(tests doctor model) # so they run side by side, before the others
+MODELLESS=(tests doctor kernels attention wan tensorrt)
+USUAL_LIMIT_S=130
+declare -A LIMIT_S=([tests]=240 [doctor]=240 [kernels]=180 [repack_on_device]=200 [wan]=500
+  [tensorrt]=500)
+
+is_among() {
+  [[ " ${*:2} " == *" $1 "* ]]
+}
 
 download() {
   "$PYTHON" -m pip download --quiet --only-binary=:all: --python-version 3.12 \
@@ -30,8 +45,8 @@ download() {
 
 pack() {
   rm -rf "$WHEELS"
-  download "$WHEELS" pydantic ftfy importlib-metadata &&
-    download "$WHEELS" --no-deps diffusers llguidance pillow-heif platformdirs xxhash
+  download "$WHEELS" pydantic ftfy importlib-metadata pillow-heif &&
+    download "$WHEELS" --no-deps diffusers llguidance platformdirs xxhash
 }
 
 pack_tensorrt() {
@@ -52,28 +67,33 @@ build() {
   MAGUS_NO_NATIVE=1 "$PYTHON" setup.py --quiet build \
     --build-lib "$WORK/site" --build-temp "$WORK/cmake" || return
   [[ $device == cpu ]] || unzip_all $WHEELS "$WORK/site"
-  [[ ${stages[*]} != tensorrt || ! -e $TENSORRT_PACK ]] ||
+  ! is_among tensorrt "${stages[@]}" || [[ ! -e $TENSORRT_PACK ]] ||
     "$PYTHON" -m tarfile --extract $TENSORRT_PACK "$WORK/site"
 }
 
 stage() {
-  local name=$1 began=$SECONDS limit_s=${LIMIT_S[$1]} status="not run: out of time"
+  local name=$1 began=$SECONDS limit_s=${LIMIT_S[$1]:-$USUAL_LIMIT_S} status="not run: out of time"
+  local log=$WORK/stages/$1.log
   shift
-  if [[ $name != targets ]] && ((limit_s > TOTAL_S - SECONDS)); then
-    limit_s=$((TOTAL_S - SECONDS))
-  fi
-  rm -f "$OUT/$name.json"
+  ((limit_s <= TOTAL_S - SECONDS)) || limit_s=$((TOTAL_S - SECONDS))
   if ((limit_s > 0)); then
-    timeout --kill-after 3 "$limit_s" "$@" >"$OUT/$name.log" 2>&1
+    rm -f "$WORK/stages/$name.json"
+    timeout --kill-after 3 "$limit_s" "$@" >"$log" 2>&1
     case $? in
       0) status=ok ;;
+      77) status=skipped ;;
       124 | 137) status="failed: over its $limit_s s" ;;
       *) status=failed ;;
     esac
-    [[ $status == ok && $name != targets ]] || tail -n 30 "$OUT/$name.log"
+    [[ $status == ok ]] || tail -n 30 "$log"
   fi
-  echo "$name: $status ($((SECONDS - began)) s)" | tee -a "$OUT/stages.txt"
-  [[ $status == ok ]]
+  echo "$name: $status ($((SECONDS - began)) s)"
+  "$PYTHON" -m bench.gpu.results "$WORK" "$OUT" "$name" "$status" $((SECONDS - began)) &&
+    is_among "$status" ok skipped
+}
+
+run() {
+  stage "$1" "$PYTHON" -m bench.gpu "$1" --device "$device" --work "$WORK" "${flags[@]}"
 }
 
 device=cuda flags=() stages=()
@@ -82,24 +102,38 @@ while (($#)); do
     --pack) pack; exit ;;
     --pack-tensorrt) pack_tensorrt; exit ;;
     --build) stages=("${@:3}") device=$2; build; exit ;; # the build stage calls this
-    --tensorrt) stages=(tensorrt) ;;
+    --tensorrt) stages+=(tensorrt) ;;
     --device) device=${2:?--device needs cpu or cuda} && shift ;;
     --tiny) flags+=(--tiny) ;;
-    *) [[ " ${ALL[*]} " == *" $1 "* ]] || { echo "unknown argument $1; the stages: ${ALL[*]}" >&2; exit 2; }
+    switches) stages+=("${SWITCHES[@]}") ;;
+    extras) stages+=("${EXTRAS[@]}") ;;
+    *) is_among "$1" "${ALL[@]}" ||
+         { echo "unknown argument $1; use switches, extras or a stage: ${ALL[*]}" >&2; exit 2; }
        stages+=("$1") ;;
   esac
   shift
 done
-((${#stages[@]})) || stages=("${ALL[@]}")
+((${#stages[@]})) || stages=("${MAIN[@]}")
+for name in "${stages[@]}"; do
+  is_among "$name" "${MODELLESS[@]}" || is_among model "${stages[@]}" || stages+=(model)
+done
 
-mkdir -p "$OUT" "$WORK" && : >"$OUT/stages.txt" || exit
-export PYTHONPATH=$WORK/site MAGUS_CACHE=$WORK/cache HF_HUB_OFFLINE=1
+mkdir -p "$OUT" "$WORK/stages" && WORK=$(realpath "$WORK") || exit
+export PYTHONPATH=$WORK/site MAGUS_CACHE=$WORK/cache HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 [[ $device != cpu ]] || export TRITON_INTERPRET=1
 
 stage build bash bench/gpu_check.sh --build "$device" "${stages[@]}" || exit 1
-failed=0
-for name in "${stages[@]}" targets; do
-  stage "$name" "$PYTHON" -m bench.gpu "$name" --device "$device" --work "$WORK" --out "$OUT" \
-    "${flags[@]}" || failed=1
+failed=0 started=()
+for name in "${UNTIMED[@]}"; do
+  is_among "$name" "${stages[@]}" || continue
+  OMP_NUM_THREADS=${OMP_NUM_THREADS:-2} run "$name" &
+  started+=($!)
 done
+for job in "${started[@]}"; do
+  wait "$job" || failed=1
+done
+for name in "${stages[@]}"; do
+  is_among "$name" "${UNTIMED[@]}" || run "$name" || failed=1
+done
+echo && cat "$OUT/summary.txt"
 exit $failed

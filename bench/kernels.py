@@ -3,6 +3,7 @@
 Bytes moved are those that any implementation must read and write, so scratch space is not counted.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -51,6 +52,11 @@ class Setting:
 
     def integers(self, stop: int, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.randint(stop, shape, dtype=dtype, device=self.device)
+
+
+def small(device: torch.device) -> Setting:
+    """SmolVLM2-500M's sizes, of which few are a multiple of a block."""
+    return Setting(device, hidden=960, heads=15, kv_heads=5, head_size=64, mlp=2560, vocab=49_280)
 
 
 def _tiny(device: torch.device) -> Setting:
@@ -119,9 +125,11 @@ def _matmul_cases(setting: Setting, bits: int) -> Iterator[Case]:
     forms: tuple[Callable[..., Tensor], Callable[..., Tensor]]
     forms = (int8_matmul, int8_matmul_torch) if bits == 8 else (int4_matmul, int4_matmul_torch)
     for layer, (outputs, inputs) in layers.items():
-        blocks = inputs // _QUANTIZED_BLOCK
+        # Only 8-bit blocks may reach past the inputs.
+        block = _QUANTIZED_BLOCK if bits == 8 else math.gcd(inputs, _QUANTIZED_BLOCK)
+        blocks = math.ceil(inputs / block)
         weights = [
-            setting.integers(256, outputs, blocks, _QUANTIZED_BLOCK * bits // 8),
+            setting.integers(256, outputs, blocks, block * bits // 8),
             setting.random(outputs, blocks, dtype=torch.float32) / 1000,
         ]
         if bits == 4:

@@ -173,3 +173,12 @@ def test_the_whole_check_passes_and_leaves_nothing_behind(tmp_path):
     if not torch.cuda.is_available():
         assert {row["verdict"] for row in rows if row["runs_on"] == "triton"} == {"not run"}
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_checks_for_a_gpu_pass_on_the_stand_in(fast_cuda, search_folder):
+    gpus = [torch.device("cuda", 0)]
+    on_torch = [c for c in checks.search_checks(gpus, search_folder) if "torch cuda" in c.runs_on]
+    on_triton = [c for c in checks.kernel_checks(gpus) if c.runs_on == "triton cuda:0"]
+    assert (len(on_torch), len(on_triton)) == (2, len(selftest.KERNELS))
+    for check in on_triton + on_torch:
+        assert check.error() < check.tolerance, check

@@ -2,105 +2,127 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from bench import attention, kernels, random_omni, report, sample_picture, standard_search
-from bench.gpu import checks, decode, targets
-from bench.gpu.peer import OmniPeer
+from bench import attention, kernels, report, sample_picture, standard_search
+from bench.gpu import checks, decode, searches, switches
+from bench.gpu.run import Figures, Model, Run
 from magus.benchmark.hardware import bandwidth_gb_s
 from magus.benchmark.meter import bytes_per_step
+from magus.doctor import tiny_search
 from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.checkpoint import Checkpoint
 from magus_kernels import dispatch
 
-Figures = Iterator[dict[str, Any]]
+if TYPE_CHECKING:
+    from bench.gpu.peer import OmniPeer
 
+_SKIPPED = 77  # the exit status
 # These need no hub, and run on the GPU when there is one.
-_KERNEL_TESTS = ["test_confidence.py", "test_kernels*.py", "test_attention.py", "test_fused*.py"]
-_PROFILE = load_profile("paper")
+_KERNEL_TESTS = ["test_confidence.py", "test_kernel*.py", "test_attention.py", "test_fused*.py"]
+_TENSORRT_TESTS = "tests/gpu/test_tensorrt.py"
+_TEST_PROCESSES = 8  # their time goes into Triton's compiler, which uses one core
 
 
-@dataclass(frozen=True)
-class Run:
-    device: torch.device
-    tiny: bool
-    work: Path
-    out: Path
-
-    @property
-    def folder(self) -> Path:
-        return self.work / "model"
-
-    def service(self, precision: str | None = None) -> Service:
-        changes = {"name": str(self.folder), "backend": "torch", "device": str(self.device)}
-        changes["precision"] = precision or ("fp32" if self.tiny else "bf16")
-        return Service(_PROFILE.model_copy(update={"model": _PROFILE.model.replaced(changes)}))
-
-    def peer(self) -> OmniPeer:
-        dtype = torch.float32 if self.tiny else torch.bfloat16
-        return OmniPeer(self.folder, dtype, self.device, _PROFILE.model.image_tokens)
-
-    def step_ms(self, generate: Callable[[int], object], num_steps: int) -> float:
-        return decode.step_ms(generate, *((4, 1) if self.tiny else (num_steps, 3)))
+def kernel_test_files(root: Path) -> list[Path]:
+    return [path for pattern in _KERNEL_TESTS for path in sorted(root.glob(f"tests/{pattern}"))]
 
 
 def _tests(run: Run) -> Figures:
     if run.tiny:  # `make test` runs the rest
         yield checks.run_tests(["tests/test_confidence.py", "-k", "ties"])
         return
-    files = [str(path) for pattern in _KERNEL_TESTS for path in Path("tests").glob(pattern)]
-    yield checks.run_tests(["tests/gpu", *files])
+    files = map(str, kernel_test_files(Path()))
+    options = [f"--numprocesses={_TEST_PROCESSES}", "-m", "not slow and not pretrained"]
+    yield checks.run_tests([*options, f"--ignore={_TENSORRT_TESTS}", "tests/gpu", *files])
 
 
 def _tensorrt(run: Run) -> Figures:
-    yield checks.run_tests(["tests/gpu/test_tensorrt.py"])
+    from magus_engines.backends.tensorrt import unsupported_gpu
+
+    obstacle = unsupported_gpu(run.device)
+    yield {"skipped": obstacle} if obstacle else checks.run_tests([_TENSORRT_TESTS])
+
+
+def _doctor(run: Run) -> Figures:
+    from magus.doctor.checks import check_machine, describe_checks
+
+    print(describe_checks(found := check_machine()))
+    yield found
 
 
 def _model(run: Run) -> Figures:
-    size: Literal["tiny", "7b"] = "tiny" if run.tiny else "7b"
-    random_omni.save(run.folder, size, run.device)
-    yield {"size": size, "weights": "random"}
+    run.save_models()
+    yield {"weights": "random"}
 
 
-def _decode(run: Run, precision: str | None = None) -> Figures:
+def _one_branch(run: Run, service: Service) -> dict[str, Any]:
     bandwidth = bandwidth_gb_s(run.device, run.tiny)
-    with closing(run.service(precision)) as service:
-        model = service.model()
-        step_ms = run.step_ms(decode.branches(model, 1, decode.SHORT_PROMPT_TOKENS), 128)
-        gb = bytes_per_step(Checkpoint.open(str(run.folder)), service.placement) / 1e9
-        yield {
-            "runs_on": str(service.placement),
-            "step_ms": step_ms,
-            "tokens_per_s": 1000 / step_ms,
-            "gb_per_step": gb,
-            "bandwidth_gb_s": bandwidth,
-            "share": gb / (step_ms / 1000) / bandwidth,
-        }
+    step_ms = run.step_ms(decode.branches(service.model(), 1, decode.SHORT_PROMPT_TOKENS), 128)
+    gb = bytes_per_step(Checkpoint.open(service.profile.model.name), service.placement) / 1e9
+    return {
+        "runs_on": str(service.placement),
+        "step_ms": step_ms,
+        "tokens_per_s": 1000 / step_ms,
+        "gb_per_step": gb,
+        "bandwidth_gb_s": bandwidth,
+        "share": gb / (step_ms / 1000) / bandwidth,
+    }
+
+
+def _decode(run: Run, model: Model = "omni", precision: str | None = None) -> Figures:
+    with run.service(model, precision) as service:
+        yield {"load_s": run.load_s(service)}
+        yield _one_branch(run, service)
         for count in (1, 16):
-            generate = decode.branches(model, count, 300 if run.tiny else 8192)
+            generate = decode.branches(service.model(), count, 300 if run.tiny else 8192)
             yield {f"long_{count}_step_ms": run.step_ms(generate, 128)}
 
 
+def _decode_int4(run: Run) -> Figures:
+    """Only the first load compiles kernels and checks them. The files are in the page cache."""
+    with run.service("gptq") as service:
+        yield {"first_load_s": run.load_s(service)}
+    yield from _decode(run, "gptq")
+
+
+def _small(run: Run) -> Figures:
+    warm_up, *_ = photos = sample_picture.save_many(2 if run.tiny else 6, run.work)
+    with run.service("small") as service:
+        yield _one_branch(run, service)
+        yield {"search": standard_search.measure(service, {}, photos)}
+    placement, folder = service.placement, run.folder("small")
+    error = tiny_search.difference(
+        tiny_search.search(placement, folder, warm_up), tiny_search.plain_search(folder, warm_up)
+    )
+    yield {"error_nats": error, "ok": error <= tiny_search.TOLERANCES[placement.precision]}
+
+
+def _peer(run: Run) -> "OmniPeer":
+    from bench.gpu.peer import OmniPeer  # Transformers takes seconds to import
+
+    dtype = torch.float32 if run.tiny else torch.bfloat16
+    return OmniPeer(run.folder(), dtype, run.device, load_profile("paper").model.image_tokens)
+
+
 def _search(run: Run) -> Figures:
-    peer = run.peer()
+    peer = _peer(run)
     yield {"transformers_step_ms": run.step_ms(decode.peer_branch(peer), 32)}
     photos = sample_picture.save_many(1 + (1 if run.tiny else 5), run.work)
-    with closing(run.service()) as service:
+    with run.service() as service:
         same_calls = partial(standard_search.replay, peer, service)
         yield standard_search.measure(service, {"same_calls": same_calls}, photos)
 
 
 def _compiled_peer(run: Run) -> Figures:
     # On a GPU, `generate` compiles its step when the cache is static.
-    generate = decode.peer_branch(run.peer(), cache_implementation="static", max_cache_len=256)
+    generate = decode.peer_branch(_peer(run), cache_implementation="static", max_cache_len=256)
     yield {"transformers_step_ms": run.step_ms(generate, 64)}
 
 
@@ -123,15 +145,19 @@ def _kernel_stage(
 STAGES: dict[str, Callable[[Run], Figures]] = {
     "tests": _tests,
     "tensorrt": _tensorrt,
+    "doctor": _doctor,
     "model": _model,
     "decode": _decode,
     "search": _search,
+    "concurrent": searches.measure,
+    "small": _small,
+    "decode_int4": _decode_int4,
+    "decode_int8": partial(_decode, precision="int8"),
     "kernels": _kernel_stage(kernels.measure),
     "attention": _kernel_stage(attention.measure),
-    "decode_int8": lambda run: _decode(run, "int8"),
     "compiled_peer": _compiled_peer,
     "wan": _wan,
-    "targets": lambda run: iter([dict(targets.verdicts(run.out))]),
+    **{switch: partial(switches.measure, switch) for switch in switches.WORKLOADS},
 }
 
 
@@ -141,15 +167,17 @@ def main() -> int:
     parser.add_argument("--device", type=torch.device, required=True)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True)
     arguments = vars(parser.parse_args())
     stage = arguments.pop("stage")
-    figures: dict[str, Any] = {}
     run = Run(**arguments)
+    figures: dict[str, Any] = {"tiny": run.tiny}
     for more in STAGES[stage](run):
         figures |= more
-        report.write(run.out / f"{stage}.json", figures, run.device)
+        report.write(run.work / "stages" / f"{stage}.json", figures, run.device)
+    if "skipped" in figures:
+        return _SKIPPED
     return 0 if figures.get("ok", True) else 1
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from bench.gpu.peer import OmniPeer
 from bench.report import seconds
 from magus_runtime.model import LocalModel
 from magus_runtime.prompt import Message, Prompt
+
+if TYPE_CHECKING:
+    from bench.gpu.peer import OmniPeer
 
 SHORT_PROMPT_TOKENS = 128
 
@@ -25,20 +27,22 @@ def step_ms(generate: Callable[[int], object], num_steps: int, runs: int) -> flo
     return 1000 * extra_s / num_steps
 
 
-def branches(model: LocalModel, count: int, prefix_tokens: int) -> Callable[[int], object]:
+def branches(
+    model: LocalModel, count: int, prefix_tokens: int, top_p: float = 1.0
+) -> Callable[[int], object]:
     """Generates that many tokens on each of `count` siblings that share a prefix."""
     prompts = [Prompt([Message("user", [" the" * prefix_tokens + f" {i}"])]) for i in range(count)]
     seeds = iter(range(10**9))
 
     async def generate(num_tokens: int) -> None:
         # Sampled afresh, or a run would find the tokens of the one before it in the cache.
-        request = model.request()
-        sample = partial(request.generate, temperature=1.0, seed=next(seeds), ignore_end=True)
+        request, seed = model.request(), next(seeds)
+        sample = partial(request.generate, temperature=1.0, top_p=top_p, seed=seed, ignore_end=True)
         await asyncio.gather(*(sample(prompt, num_tokens) for prompt in prompts))
 
     return lambda num_tokens: asyncio.run(generate(num_tokens))
 
 
-def peer_branch(peer: OmniPeer, **options: Any) -> Callable[[int], object]:
+def peer_branch(peer: "OmniPeer", **options: Any) -> Callable[[int], object]:
     inputs = {"input_ids": torch.arange(SHORT_PROMPT_TOKENS)[None]}
     return lambda num_tokens: peer.generate(inputs, num_tokens, exact=True, **options)

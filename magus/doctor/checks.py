@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magus.doctor.isolation import Sandbox
-from magus.doctor.survey import machine, machine_lines
+from magus.doctor.machine import machine, machine_lines
 from magus.doctor.tiny_search import TOLERANCES, search_error
 from magus_engines.backends.tensorrt import unsupported_gpu
 from magus_engines.errors import ModelError

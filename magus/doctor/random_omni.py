@@ -166,7 +166,8 @@ def save(folder: Path, size: Literal["tiny", "7b"], device: str | torch.device =
     }
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content, indent=2))
-    _tokenizer(text["vocab_size"], ids).save(str(folder / "tokenizer.json"))
+    special_ids = {f"<|{name}|>": id_ for name, id_ in ids.items()}
+    make_tokenizer(text["vocab_size"], special_ids).save(str(folder / "tokenizer.json"))
     return folder
 
 
@@ -219,18 +220,21 @@ def _shapes(
     return shapes
 
 
+def random_weight(
+    name: str, shape: Shape, dtype: torch.dtype, generator: torch.Generator
+) -> Tensor:
+    """Products keep their input's scale. No norm is 1 and no bias 0, which could hide a fault."""
+    mean = float(len(shape) == 1 and name.endswith("weight"))
+    deviation = 0.1 if len(shape) == 1 else math.prod(shape[1:]) ** -0.5
+    tensor = torch.empty(shape, dtype=dtype, device=generator.device)
+    return tensor.normal_(mean, deviation, generator=generator).cpu()
+
+
 def _save_weights(
     folder: Path, shapes: dict[str, Shape], dtype: torch.dtype, device: torch.device
 ) -> dict[str, str]:
     """As on the hub, speech weights both share a shard with the thinker's and have their own."""
     generator = torch.Generator(device).manual_seed(0)
-
-    def draw(name: str, shape: Shape) -> Tensor:
-        # Products keep their input's scale. No norm is 1 and no bias 0, which could hide a fault.
-        mean = float(len(shape) == 1 and name.endswith("weight"))
-        deviation = 0.1 if len(shape) == 1 else math.prod(shape[1:]) ** -0.5
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-        return tensor.normal_(mean, deviation, generator=generator).cpu()
 
     shards = [dict(islice(shapes.items(), i, None, _NUM_SHARDS)) for i in range(_NUM_SHARDS)]
     shards[-1]["talker.codec_head.weight"] = (8, 8)
@@ -238,13 +242,15 @@ def _save_weights(
     weight_map: dict[str, str] = {}
     for i, shard in enumerate(shards, 1):
         file_name = f"model-{i:05}-of-{len(shards):05}.safetensors"
-        tensors = {name: draw(name, shape) for name, shape in shard.items()}
+        tensors = {
+            name: random_weight(name, shape, dtype, generator) for name, shape in shard.items()
+        }
         save_file(tensors, folder / file_name, {"format": "pt"})
         weight_map |= dict.fromkeys(shard, file_name)
     return weight_map
 
 
-def _tokenizer(vocab_size: int, special_ids: dict[str, int]) -> Tokenizer:
+def make_tokenizer(vocab_size: int, special_ids: dict[str, int]) -> Tokenizer:
     """A token for each word of magus's prompts, then made-up words until the vocabulary is full."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges: dict[str, tuple[str, str]] = {}
@@ -255,7 +261,7 @@ def _tokenizer(vocab_size: int, special_ids: dict[str, int]) -> Tokenizer:
     # A word grows from its space first, so that no merge from within it gets in the way.
     tokens = sorted(islice(merges, num_merges), key=lambda token: token[0] != "Ġ")
 
-    vocab = {f"<|{name}|>": id_ for name, id_ in special_ids.items()}
+    vocab = dict(special_ids)
     free_ids = sorted(set(range(vocab_size)) - set(vocab.values()))
     vocab |= zip(alphabet + tokens, free_ids, strict=True)
     tokenizer = Tokenizer(models.BPE(vocab, [merges[token] for token in tokens]))
@@ -267,7 +273,7 @@ def _tokenizer(vocab_size: int, special_ids: dict[str, int]) -> Tokenizer:
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([f"<|{name}|>" for name in special_ids])
+    tokenizer.add_special_tokens(list(special_ids))
     return tokenizer
 
 

@@ -1,18 +1,16 @@
 """What is installed, what would run where, and what is in the way."""
 
 import os
-import platform
-import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from magus.doctor.machine import aligned, machine, machine_lines, version_of
 from magus.profile import Profile
 from magus.service import needed_bytes
 from magus_engines.backends.tensorrt import unsupported_gpu
@@ -29,37 +27,11 @@ from magus_engines.placement import (
     tensorrt_module_name,
 )
 from magus_kernels.toolchain import triton_obstacles, unwritable_part
-from magus_runtime.budget import GIB, MemoryBudget
+from magus_runtime.budget import MemoryBudget
 from magus_runtime.remote import Endpoint
 
-_PACKAGES = (
-    *("magus-runtime", "torch", "onnxruntime", "onnxruntime-gpu", "triton", "llguidance"),
-    *("av", "transformers", "diffusers"),
-)
 # By the least GPU memory in GiB, which is their row in docs/deployment.md and a CUDA context.
 _SUGGESTIONS = {23: "paper", 11.5: "paper-12gb", 0: "small"}
-
-
-def machine() -> dict[str, Any]:
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    gpus = [
-        {
-            "name": card.name,
-            "memory_gib": round(card.total_memory / GIB, 1),
-            "compute_capability": f"{card.major}.{card.minor}",
-        }
-        for card in cards
-    ]
-    packages = {name: _version(name) for name in _PACKAGES} | {"tensorrt": _tensorrt_version()}
-    return {
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "cpu": {"threads": torch.get_num_threads(), "isa": torch.backends.cpu.get_cpu_capability()},
-        "gpus": gpus,
-        "driver": _driver_version(),
-        "cuda": torch.version.cuda,
-        "packages": packages,
-    }
 
 
 def examine(profile: Profile) -> dict[str, Any]:
@@ -143,27 +115,7 @@ def describe(report: dict[str, Any]) -> str:
         ("suited profile", report["suggested_profile"]),
         *(("problem", problem) for problem in report["problems"]),
     ]
-    return "\n".join([*machine_lines(report), *_lines(rows)])
-
-
-def machine_lines(report: dict[str, Any]) -> list[str]:
-    gpus = [
-        f"{gpu['name']} ({gpu['memory_gib']} GiB, compute capability {gpu['compute_capability']})"
-        for gpu in report["gpus"]
-    ]
-    rows = [
-        ("python", f"{report['python']} on {report['platform']}"),
-        ("cpu", f"{report['cpu']['threads']} threads, {report['cpu']['isa']}"),
-        ("gpus", ", ".join(gpus) or "none"),
-        ("driver", report["driver"] or "not found"),
-        ("torch's CUDA", report["cuda"] or "none"),
-        *((name, version or "not installed") for name, version in report["packages"].items()),
-    ]
-    return _lines(rows)
-
-
-def _lines(rows: list[tuple[str, str]]) -> list[str]:
-    return [f"{name:<17}{value}" for name, value in rows]
+    return "\n".join([*machine_lines(report), *aligned(rows)])
 
 
 def _require_room(checkpoint: Checkpoint, profile: Profile) -> None:
@@ -208,7 +160,7 @@ def _missing(has_gpu: bool) -> dict[str, str]:
             ("the tensorrt backend", tensorrt_module_name(), INSTALL_TENSORRT),
             (
                 "decoding video on the GPU",
-                _version("nvidia-dali-cuda130"),
+                version_of("nvidia-dali-cuda130"),
                 "run `pip install 'nvidia-dali-cuda130~=2.4.0'`",
             ),
         ]
@@ -217,26 +169,3 @@ def _missing(has_gpu: bool) -> dict[str, str]:
             ("the onnx backend", find_spec("onnxruntime"), "run `pip install onnxruntime`")
         )
     return {use: remedy for use, is_there, remedy in extras if not is_there}
-
-
-def _driver_version() -> str | None:
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    with suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
-        return done.stdout.partition("\n")[0]
-    return None
-
-
-def _tensorrt_version() -> str | None:
-    """Of the flavour that the backend would use. Its packages have many names."""
-    if (module := tensorrt_module_name()) is None:
-        return None
-    package = metadata.packages_distributions().get(module, [module])[0]
-    return f"{_version(package) or 'unknown version'} ({package})"
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

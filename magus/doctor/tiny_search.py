@@ -38,8 +38,13 @@ Calls = dict[tuple[int, ...], list[float]]  # a prompt's and its reply's tokens 
 
 
 def search_error(placement: Placement, folder: Path) -> float:
-    """The root mean square difference of log-probabilities, in the call where it is greatest."""
-    want, got = _reference(folder), _search(placement, folder)
+    """`folder` gets the model and the photo."""
+    want = _reference(folder)
+    return difference(search(placement, folder / "model", folder / "photo.png"), want)
+
+
+def difference(got: Calls, want: Calls) -> float:
+    """The root mean square of that of the log-probabilities, in the call where it is greatest."""
     if got.keys() != want.keys():
         raise MagusError("the search made other calls than the reference, or sampled other tokens")
     with np.errstate(all="ignore"):
@@ -49,23 +54,26 @@ def search_error(placement: Placement, folder: Path) -> float:
 
 @cache
 def _reference(folder: Path) -> Calls:
-    """One call at a time, and with no KV shared between them."""
-    random_omni.save(folder / "model", "tiny")
     draw().save(folder / "photo.png")
-    return _search(_PLAIN, folder, batching=False, prefix_cache=False, fused_decoder=False)
+    return plain_search(random_omni.save(folder / "model", "tiny"), folder / "photo.png")
 
 
-def _search(placement: Placement, folder: Path, **switches: bool) -> Calls:
+def plain_search(model: Path, photo: Path) -> Calls:
+    """One call at a time, and with no KV shared between them."""
+    return search(_PLAIN, model, photo, batching=False, prefix_cache=False, fused_decoder=False)
+
+
+def search(placement: Placement, model: Path, photo: Path, **switches: bool) -> Calls:
     profile = load_profile("small", placement.backend, str(placement.device))
     changes: dict[str, dict[str, Any]] = {
-        "model": {"name": str(folder / "model"), "precision": placement.precision},
+        "model": {"name": str(model), "precision": placement.precision},
         "search": {"temperature": _TEMPERATURE},
         "runtime": {"kv_pool_tokens": 4096, **switches},
     }
     sections = {name: getattr(profile, name).replaced(keys) for name, keys in changes.items()}
     with closing(Service(profile.model_copy(update=sections))) as service:
         settings = service.settings(STANDARD_SEARCH | {"advice_tokens": _ADVICE_TOKENS})
-        job = service.prepare(QUESTION, folder / "photo.png", None, settings)
+        job = service.prepare(QUESTION, photo, None, settings)
         job.request = recorder = _Recorder(job.model)
         asyncio.run(job.run())
     return recorder.calls

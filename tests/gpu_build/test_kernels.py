@@ -1,4 +1,4 @@
-"""Compiling the kernels for each target, exactly as the product launches them at the 7B shapes."""
+"""Compiling the kernels for each target, exactly as the product launches them for each model."""
 
 from dataclasses import replace
 
@@ -7,7 +7,9 @@ import torch
 import triton
 from triton.runtime.jit import mangle_type
 
-from bench.kernels import CASES, Setting
+from bench.kernels import CASES, Setting, small
+from magus_kernels.attention import Work, attend
+from magus_kernels.attention_plan import Tiling
 from magus_kernels.norm import add_rms_norm
 from magus_kernels.quantized_matmul import int4_matmul
 from tests.gpu_build.compiling import SMS, assert_compiles
@@ -67,6 +69,22 @@ def test_the_forms_that_the_benchmark_leaves_out_compile_too(sm, launches):
         for tokens in (1, 2048):
             int4_matmul(SEVEN_B.random(tokens, SEVEN_B.hidden), codes, zeros.float(), zeros)
     assert_all_compile(launches, sm)
+
+
+def test_the_kernels_compile_at_the_small_profiles_shapes(launches):
+    """For one target, since no tile is larger than at the 7B shapes."""
+    setting = small(SEVEN_B.device)
+    for name in CASES.keys() - {"segment_similarity"}:  # which does not depend on the model
+        launch_cases(name, setting)
+    heads, kv_heads = setting.heads, setting.kv_heads
+    pool = setting.random(64, kv_heads, setting.head_size)
+    for tokens in (1, 8, 16):  # one for each height of a tile
+        tiling = Tiling.choose(tokens, heads, kv_heads, setting.dtype, setting.device)
+        shapes = (1, 2 + tiling.tile_size), (tokens, 3), (64, 2)
+        work = Work(*(setting.integers(1, *shape, dtype=torch.int32) for shape in shapes))
+        qkv = setting.random(tokens, heads + 2 * kv_heads, setting.head_size)
+        attend(qkv[:, :heads], pool, pool, work)
+    assert_all_compile(launches, sm=90)
 
 
 @pytest.mark.parametrize("name", CASES)
