@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -215,8 +216,10 @@ def _fake_card(twins):
         pytest.skip("Triton compiles for the real card here")
     from tests.fake_cuda import installed
 
+    gc.freeze()  # the GPU branches collect garbage often, which takes a second with all imports
     with installed(twins) as card:
         yield card
+    gc.unfreeze()
     assert card.races == []
 
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,7 +42,9 @@ class Sighting(NamedTuple):
 @contextmanager
 def on_the_host():
     """Plain torch, to which the card's tensors are the CPU tensors that they really are."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with ExitStack() as stack, _disable_current_modes():
+        while torch._C._len_torch_function_stack():  # not disabled: the exporter needs its own
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
         yield
 
 
