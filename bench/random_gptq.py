@@ -20,9 +20,10 @@ _CODE_DEVIATION = 4.6  # of a uniform number from 0 to 15
 def save(source: Path, folder: Path, block: int, device: torch.device) -> Path:
     """A copy of a `random_omni` checkpoint, with the inputs shuffled as under `desc_act`."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    generator, weight_map = torch.Generator(device).manual_seed(0), {}
+    generator = torch.Generator(device).manual_seed(0)
+    weight_map: dict[str, str] = {}
     for shard in sorted(source.glob("*.safetensors")):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, tensor in load_file(shard).items():
             if match := _PROJECTION.fullmatch(name):
                 parts = _projection(match[1], tensor.shape, block, generator)

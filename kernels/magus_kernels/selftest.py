@@ -82,7 +82,7 @@ def _confidence(device: torch.device, is_native: bool = False) -> float:
         masks=inputs.integers(2**32, 2, -(-vocab_size // 32), dtype=torch.int32),
     )
     kernel = pick_tokens_native if is_native else pick_tokens
-    tokens, log_probabilities = kernel(*inputs.send(logits), Picks(*inputs.send(*picks)))
+    tokens, log_probabilities = kernel(inputs.send(logits)[0], Picks(*inputs.send(*picks)))
     want_tokens, want = pick_tokens_torch(logits, picks)
     if not torch.equal(tokens.cpu(), want_tokens):
         return math.inf
