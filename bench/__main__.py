@@ -17,6 +17,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bench import (
     cold_start,
     fidelity,
@@ -29,6 +31,7 @@ from bench import (
     sample_picture,
     search_gain,
 )
+from bench.host import loading, steps, towers
 from bench.long_video import answers, indexing, videos
 from bench.peers import races
 from bench.reference import Reference
@@ -178,14 +181,26 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "serving_soak": _soak,
 }
 
+# These load no model of the profile's.
+ON_THE_HOST: dict[str, Callable[[Path], dict[str, Any]]] = {
+    "host_steps": lambda _: steps.measure(),
+    "host_towers": lambda _: towers.measure(),
+    "host_loading": loading.measure,
+}
 
 _WITH_LLAMA_CPP = ("standard_search", "first_token", "decode_1", "decode_8")
 
 
 def main(names: list[str]) -> None:
-    if unknown := set(names) - set(BENCHMARKS):
-        sys.exit(f"unknown benchmarks {sorted(unknown)}; use any of: {', '.join(BENCHMARKS)}")
-    for name in names or BENCHMARKS:
+    known = [*BENCHMARKS, *ON_THE_HOST]
+    if unknown := set(names) - set(known):
+        sys.exit(f"unknown benchmarks {sorted(unknown)}; use any of: {', '.join(known)}")
+    for name in names or known:
+        if name in ON_THE_HOST:
+            with tempfile.TemporaryDirectory() as scratch:
+                measured = ON_THE_HOST[name](Path(scratch))
+            report.write(RESULTS / f"{name}.json", measured, torch.device("cpu"))
+            continue
         if name in _WITH_LLAMA_CPP and not (IMAGES and all(map(find_spec, ("llama_cpp", "gguf")))):
             print(f"{name}: not run, for want of llama-cpp-python, gguf or MAGUS_TEST_DATA")
             continue
