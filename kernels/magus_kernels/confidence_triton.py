@@ -123,7 +123,7 @@ def pick_tokens_triton(logits: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
     if logits.stride(1) != 1:
         raise ValueError("each row of logits must be contiguous")
     num_picks, vocab_size = len(picks.rows), logits.shape[1]
-    num_chunks = triton.cdiv(vocab_size, _CHUNK_TOKENS)
+    num_chunks = -(-vocab_size // _CHUNK_TOKENS)  # Triton's own helpers take microseconds
     chunks = logits.new_empty(num_picks, num_chunks, 4, dtype=torch.float32)
     tokens = torch.empty_like(picks.given)
     log_probabilities = torch.empty_like(picks.temperatures)
@@ -147,7 +147,7 @@ def pick_tokens_triton(logits: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
             logits.stride(0),
             VOCAB=vocab_size,
             CHUNKS=num_chunks,
-            BLOCK=triton.next_power_of_2(num_chunks),
+            BLOCK=1 << (num_chunks - 1).bit_length(),
             num_warps=1,
         )
     return tokens, log_probabilities

@@ -3,10 +3,12 @@
 import math
 import os
 import random
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,6 +23,7 @@ from magus_runtime.prompt import ChatTokenizer, EncodedPrompt
 R = TypeVar("R")
 
 _BULK_PIECES = 8
+_MAX_AXES = 3  # of a position, under M-RoPE
 
 
 @dataclass(eq=False)
@@ -57,16 +60,20 @@ class Call(ABC, Generic[R]):
     def __init__(self, account: Account, prompt: EncodedPrompt, max_length: int) -> None:
         self.account = account
         self.future: Future[R] = Future()  # never marked as running, so it can always be cancelled
+        self.is_over = False  # the future is done; asking that itself takes a lock
+        self.future.add_done_callback(partial(_note_end, weakref.ref(self)))
         self.spans = prompt.spans
         self.length = self.prompt_length = len(prompt.tokens)
-        self.positions = _positions(prompt, max_length)
+        positions = _positions(prompt, max_length)
+        # (tokens, axes). Text alone has one axis, which stands for all.
+        self.positions = np.ascontiguousarray(np.broadcast_to(positions.T, (max_length, _MAX_AXES)))
         # A key is the token, then its piece's digest mixed with how far its position is off its
         # index. So calls share KV only where they agree in tokens, media and positions.
         self.keys = np.zeros((max_length, KEY_WORDS), np.int64)
         self.keys[: self.length, 0] = prompt.tokens
         for span in self.spans:
             self.keys[span.start : span.stop, 1:] = np.frombuffer(span.piece.digest, np.int64)
-        self.keys[:, 1 : 1 + len(self.positions)] ^= (self.positions - np.arange(max_length)).T
+        self.keys[:, 1 : 1 + len(positions)] ^= (positions - np.arange(max_length)).T
         self.slots = np.empty(max_length, np.int32)
         self.num_slots = 0
         self.tip = ROOT  # the last of them
@@ -102,6 +109,12 @@ class Call(ABC, Generic[R]):
     @abstractmethod
     def accept(self, tokens: list[int], log_probabilities: list[float]) -> R | None:
         """Takes the outcome of `picks`. Returns the result, or appends a token and returns None."""
+
+
+def _note_end(reference: weakref.ref[Call[R]], _: Future[R]) -> None:
+    """Weakly, or a finished call would keep its media on the device until a collection."""
+    if call := reference():
+        call.is_over = True
 
 
 def _positions(prompt: EncodedPrompt, length: int) -> NDArray[np.int32]:

@@ -45,17 +45,14 @@ class Executor:
         chunks = plan.chunks
         paths = [call.slots[:stop] for call, _, stop, _ in chunks]
         lengths = [stop - start for _, start, stop, _ in chunks]
-        # A call that has only text has one axis, which stands for all.
-        positions = np.empty((len(self.decoder.config.rope_sections), sum(lengths)), np.int32)
+        positions = np.concatenate([call.positions[start:stop] for call, start, stop, _ in chunks])
         new_slots = np.fromiter(plan.row_of_slot, np.int32, len(plan.row_of_slot))
-        row = 0
-        for call, start, stop, is_stored in chunks:
-            positions[:, row : row + stop - start] = call.positions[:, start:stop]
-            if not is_stored:
-                new_slots[row] = NO_SLOT
-            row += stop - start
+        if plan.num_reserved < len(new_slots):
+            new_slots[np.repeat([not chunk.is_stored for chunk in chunks], lengths)] = NO_SLOT
         embeddings = self.decoder.embed(self._tokens(plan, previous))
-        self._fill_in_media(plan, embeddings)
+        if self.encoder:
+            _fill_in_media(self.encoder, plan, embeddings)
+        positions = positions.T[: len(self.decoder.config.rope_sections)].copy()
         logit_rows = np.array(plan.logit_rows(), np.int32)
         with self.around_decoder(plan):
             return self.decoder.run(
@@ -96,35 +93,41 @@ class Executor:
             torch.cuda.current_stream(self._device).synchronize()
 
     def _tokens(self, plan: Plan, previous: Sampled | None) -> Tensor:
-        known = [call.keys[start:stop, 0] for call, start, stop, _ in plan.chunks]
-        tokens = np.concatenate(known, dtype=np.int32)
-        if previous is None or not (is_placeholder := tokens < 0).any():
-            return to_device(tokens, self._device)
-        sources = np.zeros_like(tokens)
-        sources[is_placeholder] = [
+        sources = [
             previous.picks_of_call[call].start
             for call, _, stop, _ in plan.chunks
-            if call.is_anticipated and stop == call.length
+            if previous and call.is_anticipated and stop == call.length
         ]
-        given, places = to_device(np.stack([tokens, sources]), self._device).unbind()
-        # A pick that failed is negative. Its step will be dropped, but must not fault the device.
-        sampled = previous.tokens.index_select(0, places).clamp_min_(0)
-        return torch.where(given < 0, sampled, given)
+        if previous and sources:
+            # A failed pick is negative. Its step will be dropped, but must not fault the device.
+            sampled = previous.tokens.clamp_min(0)
+            if len(plan.row_of_slot) == len(sources) and sources == list(range(len(sampled))):
+                return sampled  # the same calls decode on
+        known = [call.keys[start:stop, 0] for call, start, stop, _ in plan.chunks]
+        tokens = np.concatenate(known, dtype=np.int32)
+        if not sources:
+            return to_device(tokens, self._device)
+        # Each row's place among the known tokens, which the sampled ones follow.
+        places = np.arange(len(tokens), dtype=np.int32)
+        places[tokens < 0] = np.add(sources, len(tokens))
+        given, order = to_device(np.concatenate([tokens, places]), self._device).chunk(2)
+        return torch.cat([given, sampled]).index_select(0, order)
 
-    def _fill_in_media(self, plan: Plan, embeddings: Tensor) -> None:
-        # (span, the part of its piece that a chunk covers, the rows that this part fills)
-        overlaps = []
-        first_row = 0
-        for call, start, stop, _ in plan.chunks:
-            for span in call.spans if start < call.prompt_length else ():
-                low, high = max(start, span.start), min(stop, span.stop)
-                if low < high:
-                    rows = slice(first_row + low - start, first_row + high - start)
-                    origin = span.start - span.offset
-                    overlaps.append((span, slice(low - origin, high - origin), rows))
-            first_row += stop - start
-        if self.encoder and overlaps:
-            self.encoder.fill([span for span, _, _ in overlaps])
-        for span, part, rows in overlaps:
-            assert span.embeddings is not None
-            embeddings[rows] = span.embeddings[part]
+
+def _fill_in_media(encoder: MediaEncoder, plan: Plan, embeddings: Tensor) -> None:
+    # (span, the part of its piece that a chunk covers, the rows that this part fills)
+    overlaps = []
+    first_row = 0
+    for call, start, stop, _ in plan.chunks:
+        for span in call.spans if start < call.prompt_length else ():
+            low, high = max(start, span.start), min(stop, span.stop)
+            if low < high:
+                rows = slice(first_row + low - start, first_row + high - start)
+                origin = span.start - span.offset
+                overlaps.append((span, slice(low - origin, high - origin), rows))
+        first_row += stop - start
+    if overlaps:
+        encoder.fill([span for span, _, _ in overlaps])
+    for span, part, rows in overlaps:
+        assert span.embeddings is not None
+        embeddings[rows] = span.embeddings[part]

@@ -115,7 +115,7 @@ class StepLoop:
 
     def _take_turn(self) -> None:
         for call in self._in_flight:
-            if call.future.cancelled():
+            if call.is_over:  # cancelled
                 self.scheduler.remove(call)
         self._precedence.claim(has_short_calls := self._has_short_calls)
         defers_bulk = self._precedence.is_claimed and time.monotonic() < self._bulk_due_at
@@ -147,7 +147,7 @@ class StepLoop:
         picks = {}
         for call in plan.ready:
             try:
-                if not call.future.done():
+                if not call.is_over:
                     picks[call] = call.picks()
             except (
                 Exception
@@ -184,7 +184,7 @@ class StepLoop:
         results = {}
         for call, outcome in outcomes.items():
             try:
-                if not call.future.done():
+                if not call.is_over:
                     results[call] = self.scheduler.accept(call, *outcome)
             except Exception as error:
                 self._end_call(call, error)

@@ -42,13 +42,7 @@ class Plan:
     ready: dict[AnyCall, int] = field(default_factory=dict)  # the rows of those that get logits
     new_pieces: set[bytes] = field(default_factory=set)
     num_reserved: int = 0
-
-    @property
-    def has_bulk(self) -> bool:
-        return any(
-            chunk.call.account.is_bulk and chunk.start < chunk.call.prompt_length
-            for chunk in self.chunks
-        )
+    has_bulk: bool = False  # prompt tokens of a bulk request
 
     def logit_rows(self) -> list[int]:
         return sorted(set(self.ready.values()))
@@ -60,6 +54,7 @@ class Plan:
         for slot in call.path[start:].tolist():
             self.row_of_slot[slot] = len(self.row_of_slot)
         self.num_reserved += num_tokens * is_stored
+        self.has_bulk |= call.account.is_bulk and start < call.prompt_length
         call.num_prefilled += max(0, min(call.num_slots, call.prompt_length) - start)
 
 
@@ -102,15 +97,19 @@ class Scheduler:
         if self.waiting:
             self._admit()
 
-        queues: dict[Account, deque[AnyCall]] = {}
+        plan = Plan()
         calls = [call for call in self.running if call not in self._sampling]
+        if len(calls) <= self._step_tokens and all(map(_is_decoding, calls)):  # as most steps are
+            self._decode(plan, calls)
+            return plan
+
+        queues: dict[Account, deque[AnyCall]] = {}
         if defers_bulk and not all(call.account.is_bulk for call in self.running):
             calls = [call for call in calls if not call.account.is_bulk or call.num_pending <= 1]
         for call in sorted(calls, key=lambda call: call.num_pending > 1):  # decoding first
             queues.setdefault(call.account, deque()).append(call)
 
         # Equal shares for all accounts, again and again, until what some left over is used up.
-        plan = Plan()
         while queues and (budget := self._step_tokens - len(plan.row_of_slot)):
             share = max(1, budget // len(queues))
             for account in sorted(queues, key=lambda account: account.last_served)[:budget]:
@@ -156,7 +155,7 @@ class Scheduler:
         self.tree.rollback()
 
     def _spare_slots(self) -> int:
-        return self.tree.num_available - sum(call.num_pending for call in self.running)
+        return self.tree.num_available - sum([c.length - c.num_slots for c in self.running])
 
     def _preempt(self, call: AnyCall) -> None:
         self.running.remove(call)
@@ -180,10 +179,10 @@ class Scheduler:
         """Gives rows to the queue's calls in turn, and drops those that can use no more."""
         while queue and (allowance := row_limit - len(plan.row_of_slot)):
             call = queue[0]
-            plan.calls[call] = None
-            if call.prompt_length <= call.num_slots == call.length - 1:
-                self._decode(plan, queue.popleft())
+            if _is_decoding(call):
+                self._decode(plan, [queue.popleft()])
                 continue
+            plan.calls[call] = None
             self._extend(call, self.tree.match(call.tip, call.pending_keys))
             num_tokens = self._encodable(plan, call, min(allowance, call.num_pending))
             if num_tokens:
@@ -197,18 +196,20 @@ class Scheduler:
             if call.num_pending == 0 or num_tokens < allowance:
                 queue.popleft()
 
-    def _decode(self, plan: Plan, call: AnyCall) -> None:
-        """What `_serve` does for one generated token, in a third of the time."""
-        start, rows = call.num_slots, plan.row_of_slot
-        slot, is_new = self.tree.advance(call.tip, call.keys, start)
-        call.slots[start] = call.tip = slot
-        call.num_slots = start + 1
-        if slot not in rows:
-            rows[slot] = len(rows)
-            plan.chunks.append(Chunk(call, start, start + 1, is_new))
-            plan.num_reserved += is_new
-        plan.ready[call] = rows[slot]
-        call.account.last_served = next(self._clock)
+    def _decode(self, plan: Plan, calls: list[AnyCall]) -> None:
+        """What `_serve` does, for calls that each lack one generated token."""
+        rows, advance, now = plan.row_of_slot, self.tree.advance, next(self._clock)
+        for call in calls:
+            start = call.num_slots
+            slot, is_new = advance(call.tip, call.keys, start)
+            call.slots[start] = call.tip = slot
+            call.num_slots = start + 1
+            if slot not in rows:
+                rows[slot] = len(rows)
+                plan.chunks.append(Chunk(call, start, start + 1, is_new))
+                plan.num_reserved += is_new
+            plan.calls[call], plan.ready[call] = None, rows[slot]
+            call.account.last_served = now
 
     def _encodable(self, plan: Plan, call: AnyCall, num_tokens: int) -> int:
         """How many of the call's next tokens can have embeddings within the step's piece budget."""
@@ -236,3 +237,7 @@ class Scheduler:
     def _release(self, call: AnyCall) -> None:
         self.tree.unpin(call.tip)
         call.num_slots, call.tip = 0, ROOT
+
+
+def _is_decoding(call: AnyCall) -> bool:
+    return call.prompt_length <= call.num_slots == call.length - 1
