@@ -11,6 +11,7 @@ from magus.journal import Journal
 from magus.question import checked_text
 from magus.result import Evidence
 from magus.service import Service
+from magus_engines import first_use
 from magus_runtime.clips import clock
 from magus_runtime.index.store import BrokenIndexError
 from magus_runtime.media import MediaError, media_kind, open_media
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
 def index(
     service: Service, names: Sequence[str], encoding: str | None, report: Callable[[str], object]
 ) -> Outcome:
-    journal = Journal()
+    journal = _journal(service)
 
     def index_one(path: str) -> None:
         if (kind := media_kind(path)) not in ("video", "audio"):
@@ -52,7 +53,7 @@ def find(
 ) -> tuple[list[Evidence], Outcome]:
     """The best ranges of all the videos. Those that have no index get one."""
     query = " ".join(checked_text(query, "the query").split())
-    indexer, journal, found = service.indexer, Journal(), list[Evidence]()
+    indexer, journal, found = service.indexer, _journal(service), list[Evidence]()
     embedder = indexer.embedder
     embedded = cache(lambda: embedder.embed_texts([query]))  # not before a file has proved good
 
@@ -67,6 +68,14 @@ def find(
 
     outcome = _each(names, ("video",), search, journal)
     return sorted(found, key=lambda evidence: -evidence.score)[:top], outcome
+
+
+def _journal(service: Service) -> Journal:
+    """These commands load no main model, which would have checked the GPU's kernels."""
+    journal = Journal()
+    if fault := first_use.check_kernels(service.placement.device, service.cache):
+        journal.warn(first_use.as_warning(fault))
+    return journal
 
 
 def _each(

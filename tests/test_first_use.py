@@ -11,7 +11,7 @@ from magus_engines import bucketed
 from magus_engines.fused import engine, layers, probe
 from magus_engines.graph_decoder import GraphDecoder
 from magus_kernels import dispatch, selftest
-from tests import fake_cuda
+from tests import fake_cuda, videos
 
 ON_GPU = {"device": "cuda", "backend": "auto", "step_tokens": 24}
 
@@ -88,7 +88,9 @@ def test_a_wrong_tower_graph_costs_only_the_graphs(ask):
     with wrap(bucketed, "_replay", skips_pairs):
         model, got = ask(**ON_GPU)
     assert isinstance(model.loop.executor.decoder, engine.FusedDecoder)
-    assert isinstance(model.loop.executor.encoder._towers["vision"].graph, torch.nn.Module)
+    assert not isinstance(
+        model.loop.executor.encoder._towers["vision"].graph, bucketed.BucketedTower
+    )
     assert "vision tower's CUDA graphs gave wrong results" in got.warnings[0]
 
 
@@ -122,3 +124,12 @@ def test_a_lack_of_memory_is_no_verdict(service):
     ):
         service(**ON_GPU).model()
     assert service(**ON_GPU).model().warnings == []
+
+
+def test_find_checks_the_kernels_too(run_magus, profile, index_keys, tmp_path):
+    video = videos.write(tmp_path / "a.mp4", videos.scenes(("red", 2), ("blue", 2)))
+    with FAULTS["a kernel"]():
+        status, found, said = run_magus(
+            "find", "red", video, "--profile", profile(**index_keys, **ON_GPU)
+        )
+    assert (status, "a.mp4" in found, "plain PyTorch runs instead" in said) == (0, True, True)

@@ -18,6 +18,8 @@ from magus_engines.errors import MagusError, first_line, is_out_of_memory
 from magus_engines.progress import progress_bar
 from magus_kernels import dispatch
 
+ASK_DOCTOR = "`magus doctor --check` tells more"
+
 
 def find_fault(
     subject: str,
@@ -60,6 +62,10 @@ def failure_to_run(subject: str, cause: Exception) -> str:
     if isinstance(cause, MagusError) or is_out_of_memory(cause):
         raise cause
     return f"{subject} could not run on this GPU ({first_line(cause)})"
+
+
+def as_warning(fault: str) -> str:
+    return f"{fault}, so plain PyTorch runs instead, more slowly; {ASK_DOCTOR}"
 
 
 def check_kernels(device: torch.device, cache: EngineCache) -> str | None:

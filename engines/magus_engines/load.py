@@ -2,12 +2,13 @@
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from magus_engines import first_use
 from magus_engines.backends import load_graph
@@ -23,13 +24,14 @@ from magus_engines.graphs.spec import Graph, GraphSpec
 from magus_engines.graphs.towers import tower_specs
 from magus_engines.native_decoder import NativeDecoder, native_decoder_spec
 from magus_engines.placement import Placement
+from magus_engines.tf32 import fp32_convolutions
 from magus_kernels import dispatch
 
 T = TypeVar("T")
 
-# Against the plain module, for the worst token. Miswired attention is off by 0.3 or more.
-_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
-_ASK_DOCTOR = "`magus doctor --check` tells more"
+# Relative errors against the plain module. The decoder's has had its own rounding taken off.
+_DECODER_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.005, torch.bfloat16: 0.03}
+_TOWER_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,13 @@ def model_specs(
 
 def can_fuse(placement: Placement) -> bool:
     return placement.backend == "torch" and dispatch.uses_triton(placement.device)
+
+
+def _run_tower(
+    graph: Graph, placement: Placement, *inputs: Tensor, **keywords: object
+) -> Sequence[Tensor]:
+    with fp32_convolutions(placement):
+        return graph(*inputs, **keywords)
 
 
 class EngineLoader:
@@ -96,12 +105,14 @@ class EngineLoader:
         return GraphDecoder(load_graph(spec, self._cache, self._resources), weights, pool_tokens)
 
     def tower(self, spec: GraphSpec) -> Graph:
-        module, graphs = load_graph(spec, self._cache, self._resources), self._graphs
+        graph, graphs = load_graph(spec, self._cache, self._resources), self._graphs
+        module = functools.partial(_run_tower, graph, self._placement)
         if not (graphs and self._options.tower_graphs):
             return module
         bucketed = self._checked(
             f"the {spec.name} tower's CUDA graphs",
             spec.buckets,
+            _TOWER_TOLERANCE,
             lambda: BucketedTower(spec, module, graphs),
             lambda tower: tower.error(spec),
         )
@@ -111,10 +122,8 @@ class EngineLoader:
         return module
 
     def _fused_decoder(self, pool_tokens: int, step_tokens: int) -> DecoderEngine | str:
-        from magus_engines.fused.engine import (  # imports that take seconds
-            FusedDecoder,
-            graph_sizes,
-        )
+        # Their imports take seconds.
+        from magus_engines.fused.engine import FusedDecoder, graph_sizes
         from magus_engines.fused.probe import decoder_error
 
         options, graphs = self._options, self._graphs
@@ -130,17 +139,26 @@ class EngineLoader:
             return load()
         key = [sizes, pool_tokens, options.cascade_attention]
         return self._checked(
-            "the fused decoder", key, load, lambda d: decoder_error(d, pool_tokens)
+            "the fused decoder",
+            key,
+            _DECODER_TOLERANCE,
+            load,
+            lambda d: decoder_error(d, pool_tokens),
         )
 
     def _checked(
-        self, subject: str, key: object, load: Callable[[], T], error_of: Callable[[T], float]
+        self,
+        subject: str,
+        key: object,
+        tolerances: dict[torch.dtype, float],
+        load: Callable[[], T],
+        error_of: Callable[[T], float],
     ) -> T | str:
         """What `load` gives, or why it is not to be used."""
         placement, loaded = self._placement, functools.cache(load)
         # Shapes decide which code runs. Hashing the weights would take longer than the check.
         key = [key, self._weights.checkpoint.json("config.json"), placement.precision]
-        limits = _TOLERANCE[placement.dtype], placement.device, self._cache
+        limits = tolerances[placement.dtype], placement.device, self._cache
         try:
             fault = first_use.find_fault(subject, key, lambda: error_of(loaded()), *limits)
             return fault or loaded()
@@ -154,7 +172,7 @@ class EngineLoader:
     def _give_way(self, fault: str) -> None:
         if self._options.backend == "torch":
             raise ModelError(
-                f"{fault}; with the backend auto, plain PyTorch runs instead; {_ASK_DOCTOR}"
+                f"{fault}; the backend auto would run plain PyTorch; {first_use.ASK_DOCTOR}"
             )
-        self.warnings.append(f"{fault}, so plain PyTorch runs instead, more slowly; {_ASK_DOCTOR}")
+        self.warnings.append(first_use.as_warning(fault))
         self._graphs = None  # a capture that failed may have left their memory unusable

@@ -119,8 +119,9 @@ def _swiglu(device: torch.device) -> float:
 
 def _quantized_matmul(device: torch.device, bits: int, rows: int) -> float:
     inputs, outputs, blocks = _Inputs(device), 70, 9  # enough blocks to be split between programs
-    # Triton's interpreter cannot multiply bf16.
-    dtype = torch.float16 if device.type == "cpu" else torch.bfloat16
+    import triton  # whose interpreter cannot multiply bf16
+
+    dtype = torch.float16 if triton.knobs.runtime.interpret else torch.bfloat16
     scales = (1 + inputs.integers(256, outputs, blocks, dtype=torch.float32) / 128) / 2**bits
     if bits == 8:
         x, codes = (

@@ -16,6 +16,7 @@ from magus.outputs import Outputs
 from magus.profile import Profile
 from magus.replies import quoted
 from magus.result import Result
+from magus.server.errors import log
 from magus.server.orders import Completion, Gauges, Indexing, Order, Search
 from magus.server.stops import StopCutter
 from magus.service import Service
@@ -40,7 +41,11 @@ class Worker:
     async def start(self) -> None:
         threads = ThreadPoolExecutor(_THREADS_PER_ORDER * (self._limits.max_running + 1))
         asyncio.get_running_loop().set_default_executor(threads)
-        model, perception, synthesizer = await asyncio.to_thread(self.service.models)
+        model, perception, synthesizer = await asyncio.to_thread(
+            self.service.models, self._limits.preload
+        )
+        for warning in model.warnings:
+            log.warning("%s", warning)
         parts: list[Part] = ["Hello."]
         if model.config.vision or model.config.omni:
             parts[:0] = perception.perceive(Picture(Image.new("RGB", (64, 64)))).parts

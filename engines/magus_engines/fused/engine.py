@@ -84,8 +84,9 @@ class FusedDecoder(DecoderEngine):
                     self._queries[:size] = queries
                     cut()
 
-            inputs = self._embeddings[:size], batch, self._attended[:size]
-            return run_layers(self.module, self._layer_pools, *inputs, hand_over)
+            x, attended = self._embeddings[:size], self._attended[:size]
+            hidden = run_layers(self.module, self._layer_pools, x, batch, attended, hand_over)
+            return x.copy_(hidden)  # or each size would hold on to a result of its own
 
         return _Bucket(layout, batch, graphs.record(work))
 

@@ -2,6 +2,9 @@
 
 All steps end in the same tokens of one tree: a trunk, and a few siblings that leave it early. So
 one pass of the plain module, on the same weights, is the reference for all of them.
+
+How far rounding moves the logits depends on the model, so that is measured too. Attention sees only
+differences of positions, and at shifted ones the plain module only rounds differently.
 """
 
 import numpy as np
@@ -16,11 +19,14 @@ from magus_engines.transfer import to_device
 
 _FORK = 4  # where the siblings leave the trunk
 _SIBLINGS = 3
+_SHIFTS = (5, 11)
+_ROUNDING_MARGIN = 3  # times the most that a shift changed
+_MOST_ROUNDING = 0.25  # in SmolLM2 and SmolVLM2, bf16 gives up to 0.04, and lost keys 0.36 or more
 
 
 @torch.inference_mode()
 def decoder_error(decoder: FusedDecoder, pool_tokens: int) -> float:
-    """The greatest relative error of a token's logits. It overwrites the pool."""
+    """The greatest relative error of a token's logits, less rounding's. It overwrites the pool."""
     # The fewest tokens that reach each graph, which also pads them most. One more step lies past
     # the graphs that are whole, and has a chunk for flash attention.
     sizes = {1, _FORK, WHOLE_GRAPH_TOKENS[-1] + 1 + _SIBLINGS}
@@ -29,19 +35,22 @@ def decoder_error(decoder: FusedDecoder, pool_tokens: int) -> float:
     if not sizes:  # nor does any prompt fit
         return 0.0
     tree = _Tree(decoder, trunk_tokens=_FORK + max(sizes))
-    want = tree.plain_logits().float()
+    want = tree.plain_logits(shift=0)
 
-    tree.fused_logits(0, tree.trunk_tokens, num_siblings=0)
+    def error(got: Tensor) -> Tensor:
+        own = want[: len(got)]  # a constant that is added to all logits changes nothing
+        return ((got - own).std(dim=1) / own.std(dim=1)).max()
+
+    rounding = torch.stack([error(tree.plain_logits(shift)) for shift in _SHIFTS]).max()
+    tree.fused_logits(0, num_siblings=0)
     errors = []
     for size in sorted(sizes):
         num_siblings = min(_SIBLINGS, size - 1)
-        start = tree.trunk_tokens - (size - num_siblings)
-        got, own = (
-            tree.fused_logits(start, tree.trunk_tokens, num_siblings),
-            want[: 1 + num_siblings],
+        errors.append(
+            error(tree.fused_logits(tree.trunk_tokens - size + num_siblings, num_siblings))
         )
-        errors.append((got - own).norm(dim=1) / own.norm(dim=1))
-    return float(torch.cat(errors).max())
+    allowed = (_ROUNDING_MARGIN * rounding).clamp_max(_MOST_ROUNDING)
+    return float((torch.stack(errors).max() - allowed).clamp_min(0))
 
 
 class _Tree:
@@ -56,21 +65,22 @@ class _Tree:
         tokens = (300 + 7 * slots) % config.vocab_size
         self._embeddings = decoder.embed(to_device(tokens, self._device))
 
-    def plain_logits(self) -> Tensor:
+    def plain_logits(self, shift: int) -> Tensor:
         """Of the trunk's last token, and of the siblings."""
         slots, config = self._slots, self._decoder.config
         mask = np.tri(len(slots), dtype=np.bool_)
         mask[self.trunk_tokens :] = (slots < _FORK) | (slots == slots[self.trunk_tokens :, None])
         padded = pad([Group(slots, slots[:0], mask)], padding_slot=0)
-        indices = self._positions, *padded, slots[self.trunk_tokens - 1 :]
+        indices = self._positions + shift, *padded, slots[self.trunk_tokens - 1 :]
         pool = self._embeddings.new_zeros(
             2 * config.num_layers, 1, config.num_kv_heads, config.head_size
         )
         inputs = (to_device(array, self._device) for array in indices)
-        return self._decoder.module(self._embeddings, *inputs, *pool.unbind())[0]
+        return self._decoder.module(self._embeddings, *inputs, *pool.unbind())[0].float()
 
-    def fused_logits(self, start: int, stop: int, num_siblings: int) -> Tensor:
-        """Likewise, from a step with that part of the trunk."""
+    def fused_logits(self, start: int, num_siblings: int) -> Tensor:
+        """Likewise, from a step with the trunk from `start` on."""
+        stop = self.trunk_tokens
         siblings = self._slots[self.trunk_tokens :][:num_siblings]
         new_slots = np.concatenate([self._slots[start:stop], siblings])
         step = Step(
