@@ -43,6 +43,8 @@ _TORCH_CUDA = {
     "mem_get_info": lambda device=None: (_PROPERTIES.total_memory, _PROPERTIES.total_memory),
     "empty_cache": lambda: None,
     "_sleep": lambda cycles: None,
+    "get_rng_state": lambda device=None: torch.get_rng_state(),  # for the exporter
+    "set_rng_state": lambda state, device=None: None,
     "synchronize": card.synchronize,
     "Stream": Stream,
     "Event": Event,
