@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from magus_engines import first_use
 from magus_engines.checkpoint import Checkpoint
@@ -59,6 +60,7 @@ def load(folder, device, precision, step_tokens, **switches):
         return loader.decoder(POOL_TOKENS, step_tokens)
 
 
+@torch.inference_mode()
 def run_steps(decoder, rounds, step_tokens):
     """Yields each step's plan once it has run."""
     scheduler = Scheduler(POOL_TOKENS, step_tokens, 1, lambda span: True)

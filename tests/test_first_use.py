@@ -1,6 +1,7 @@
 """On a card that miscomputes, no wrong answer gets out. The card here is the stand-in."""
 
 import asyncio
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -82,7 +83,10 @@ def test_the_torch_backend_is_refused_when_asked_for_by_name(ask):
 
 
 def test_a_wrong_tower_graph_costs_only_the_graphs(ask):
+    graphs = []
+
     def skips_pairs(real, bucket, inputs):
+        graphs.append(weakref.ref(bucket.graph))
         return bucket.output if len(bucket.output) == 2 else real(bucket, inputs)
 
     with wrap(bucketed, "_replay", skips_pairs):
@@ -92,6 +96,20 @@ def test_a_wrong_tower_graph_costs_only_the_graphs(ask):
         model.loop.executor.encoder._towers["vision"].graph, bucketed.BucketedTower
     )
     assert "vision tower's CUDA graphs gave wrong results" in got.warnings[0]
+    # The decoder's graphs would lose cuBLAS's workspace with them.
+    assert {graph() for graph in graphs} <= set(model.loop.executor.decoder._graphs._all_pieces)
+
+
+def test_a_capture_that_cuda_gives_up_is_refused(service):
+    def waits(real, gate_up):
+        gate_up.sum().item()
+        return real(gate_up)
+
+    with (
+        wrap(layers, "swiglu", waits),
+        pytest.raises(InputError, match=r"is not permitted.*cuda_graphs"),
+    ):
+        service(**ON_GPU).model()
 
 
 def test_a_verdict_is_kept_for_its_kind_of_card(service, monkeypatch):

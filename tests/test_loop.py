@@ -5,6 +5,7 @@ missing slot changes the reply.
 """
 
 import asyncio
+import itertools
 import random
 import threading
 import zlib
@@ -100,6 +101,7 @@ def generation(prompt, max_tokens, has_grammar=False, account=None):
 def loop_in_this_thread(overlaps, pool_tokens=200, step_tokens=50):
     scheduler = Scheduler(pool_tokens, step_tokens, 1, lambda span: True)
     with patch.object(threading.Thread, "start"):
+        scheduler._placeholders = itertools.count(-(2**31) + 20, -1)  # as after days of serving
         return StepLoop(scheduler, Executor(ToyDecoder(), None), Precedence(), overlaps)
 
 

@@ -13,6 +13,7 @@ from magus.benchmark.workloads import QUESTION, STANDARD_SEARCH
 from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.fused import engine
+from magus_engines.graphs import vision
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.slow]
 
@@ -43,6 +44,7 @@ def photo(shared_data, monkeypatch):
     # Fewer and smaller graphs, since the interpreter takes about a second for a token.
     monkeypatch.setattr(engine, "WHOLE_GRAPH_TOKENS", (1, 4, 16))
     monkeypatch.setattr(engine, "PIECEWISE_TOKENS", (32, 48))
+    monkeypatch.setattr(vision, "GRAPH_TILES", (1,))
     return min((shared_data / "data/images").glob("*.jpg"))
 
 

@@ -37,7 +37,7 @@ def test_each_pick_is_left_the_tokens_that_transformers_leaves_it(nucleus_batch)
 
 
 def test_a_shared_mask_is_sent_once():
-    assert len(pack([Pick(mask=ODD_TOKENS)] * 9, [0] * 9, LOGITS, 32).masks) == 2
+    assert len(pack([Pick(mask=ODD_TOKENS)] * 9, [0] * 9, LOGITS, 32).masks) == 1
 
 
 def test_nuclei_and_ranks_wait_for_nothing(fast_cuda):

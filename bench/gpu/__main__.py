@@ -25,7 +25,13 @@ if TYPE_CHECKING:
 
 _SKIPPED = 77  # the exit status
 # These need no hub, and run on the GPU when there is one.
-_KERNEL_TESTS = ["test_confidence.py", "test_kernel*.py", "test_attention.py", "test_fused*.py"]
+_KERNEL_TESTS = [
+    "test_confidence.py",
+    "test_kernel*.py",
+    "test_attention.py",
+    "test_fused*.py",
+    "test_bucketed.py",
+]
 _TENSORRT_TESTS = "tests/gpu/test_tensorrt.py"
 _TEST_PROCESSES = 8  # their time goes into Triton's compiler, which uses one core
 

@@ -79,7 +79,7 @@ def _planning(decoder: FusedDecoder, runs: int) -> Iterator[dict[str, Any]]:
         tiling = decoder._tiling(MAX_TILE_SIZE)
         work = plan_work(step.paths, step.lengths, tiling)
         layout = Layout(3, len(step.new_slots), len(work.items), tiling)
-        return decoder._to_device(layout.pack(step, work, 0)).nbytes
+        return layout.pack(step, work, 0, decoder.placement.device).nbytes
 
     for count, length in ((16, 1), (64, 1), (256, 1), (16, 64), (64, 32)):
         step = _step(decoder, _siblings(count, _LONG_PREFIX, 64), length)
@@ -163,8 +163,7 @@ def _nuclei() -> dict[str, Any]:
     """On the meta device, where reading any value back would raise."""
     logits = torch.empty(_CALLS, 152_064, device="meta")
     picks, rows = [Pick(temperature=0.7, top_p=0.9)] * _CALLS, list(range(_CALLS))
-    with patch.object(sampling, "to_device", lambda x, device: torch.as_tensor(x).to(device)):
-        return {"calls": _CALLS} | {
-            name: stubs.count_launches(partial(sampling.pack, picks, rows, logits, batch))
-            for name, batch in (("batched", sampling.NUCLEUS_BATCH), ("one_by_one", 1))
-        }
+    return {"calls": _CALLS} | {
+        name: stubs.count_launches(partial(sampling.pack, picks, rows, logits, batch))
+        for name, batch in (("batched", sampling.NUCLEUS_BATCH), ("one_by_one", 1))
+    }

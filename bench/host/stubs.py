@@ -92,7 +92,6 @@ def idle_device() -> Iterator[None]:
         "torch.nn.functional.scaled_dot_product_attention": flash,
         "magus_engines.decoder.to_device": upload,
         "magus_runtime.executor.to_device": upload,
-        "magus_runtime.sampling.to_device": upload,
     }
     with ExitStack() as stack:
         stack.enter_context(patch.object(triton.JITFunction, "run", launch))

@@ -29,7 +29,7 @@ class BucketedTower:
 
     @torch.inference_mode()
     def __init__(self, spec: GraphSpec, module: Graph, graphs: GraphPool) -> None:
-        self._module, device = module, spec.weights.placement.device
+        self._module, self._graphs, device = module, graphs, spec.weights.placement.device
         example = spec.example()
         batch_axis = next(iter(spec.dynamic_axes.values()))[0]
         self._is_batched = [spec.dynamic_axes[name].get(0) == batch_axis for name in example]

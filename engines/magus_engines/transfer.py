@@ -14,6 +14,11 @@ def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+def staging_words(count: int, device: torch.device) -> Tensor:
+    """Host memory to write int32 into, which then goes to the device with no other copy."""
+    return torch.empty(count, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
 def to_host(tensor: Tensor) -> Callable[[], list[Any]]:
     """Starts the copy. The result waits for it and the work before it, but for none after it."""
     if tensor.device.type == "cpu":

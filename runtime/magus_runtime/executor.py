@@ -1,4 +1,7 @@
-"""Carries out a planned step in two halves, `forward` and `sample`. Neither waits for a GPU."""
+"""Carries out a planned step in two halves, `forward` and `sample`. Neither waits for a GPU.
+
+The caller is in inference mode, which takes too long to enter for each.
+"""
 
 import math
 from collections.abc import Callable
@@ -39,7 +42,6 @@ class Executor:
         self._nucleus_batch = NUCLEUS_BATCH if batched_sampling else 1
         self.around_decoder: Callable[[Plan], AbstractContextManager[object]] = nullcontext
 
-    @torch.inference_mode()
     def forward(self, plan: Plan, previous: Sampled | None = None) -> Tensor:
         """The logits of `plan.logit_rows`. Placeholders take their tokens from `previous`."""
         chunks = plan.chunks
@@ -59,7 +61,6 @@ class Executor:
                 Step(embeddings, positions, paths, lengths, new_slots, logit_rows)
             )
 
-    @torch.inference_mode()
     def sample(self, plan: Plan, logits: Tensor, picks: dict[AnyCall, list[Pick]]) -> Sampled:
         """For some or all of the plan's ready calls."""
         place_of_row = {row: place for place, row in enumerate(plan.logit_rows())}
@@ -104,7 +105,7 @@ class Executor:
             if len(plan.row_of_slot) == len(sources) and sources == list(range(len(sampled))):
                 return sampled  # the same calls decode on
         known = [call.keys[start:stop, 0] for call, start, stop, _ in plan.chunks]
-        tokens = np.concatenate(known, dtype=np.int32)
+        tokens = np.concatenate(known).clip(min=-1).astype(np.int32)  # placeholders outgrow 32 bits
         if not sources:
             return to_device(tokens, self._device)
         # Each row's place among the known tokens, which the sampled ones follow.

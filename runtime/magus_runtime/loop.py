@@ -19,6 +19,8 @@ from concurrent.futures import InvalidStateError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple
 
+import torch
+
 from magus_engines.errors import MagusError, first_line
 from magus_runtime.calls import Call, R
 from magus_runtime.executor import Executor, Sampled
@@ -93,7 +95,7 @@ class StepLoop:
 
     def _work(self) -> None:
         try:
-            with self._on_stream():
+            with self._on_stream(), torch.inference_mode():
                 while self._take_inbox():
                     self._take_turn()
                 self._finish()

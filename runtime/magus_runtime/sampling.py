@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from magus_engines.transfer import to_device
+from magus_engines.transfer import staging_words, to_device
 from magus_kernels.confidence import NO_MASK, Picks
 from magus_runtime.calls import Pick
 
@@ -17,8 +17,10 @@ def pack(picks: list[Pick], rows: list[int], logits: Tensor, nucleus_batch: int)
     """Each pick reads its row of `logits`. Nuclei and ranks are worked out on the device."""
     given, temperatures, seeds, own_masks, top_ps, ranks = zip(*picks, strict=True)
 
-    # Calls may share a mask, which then crosses once. The first allows all, for a bare nucleus.
-    masks = [np.full(-(-logits.shape[1] // 32), -1, np.int32)]
+    num_words = -(-logits.shape[1] // 32)
+    narrowed = [i for i, top_p in enumerate(top_ps) if top_p < 1 and temperatures[i] > 0]
+    # Calls may share a mask, which then crosses once. The first allows all, for a nucleus.
+    masks = [np.full(num_words, -1, np.int32)] if narrowed else []
     row_of_mask = {id(None): NO_MASK}
     for mask in own_masks:
         if mask is not None and row_of_mask.setdefault(id(mask), len(masks)) == len(masks):
@@ -26,7 +28,6 @@ def pack(picks: list[Pick], rows: list[int], logits: Tensor, nucleus_batch: int)
     mask_rows = [row_of_mask[id(mask)] for mask in own_masks]
 
     # A pick with a nucleus gets a mask of its own, after the others.
-    narrowed = [i for i, top_p in enumerate(top_ps) if top_p < 1 and temperatures[i] > 0]
     wider_rows = [max(0, mask_rows[i]) for i in narrowed]
     for mask_row, i in enumerate(narrowed, len(masks)):
         mask_rows[i] = mask_row
@@ -39,9 +40,9 @@ def pack(picks: list[Pick], rows: list[int], logits: Tensor, nucleus_batch: int)
         given=np.array(given, np.int32),
         temperatures=np.array(temperatures, np.float32),
         mask_rows=np.array(mask_rows, np.int32),
-        masks=np.concatenate(masks),
+        masks=np.array(masks, np.int32).ravel(),
     )
-    sent["masks"] = sent["masks"].view(len(masks), -1)
+    sent["masks"] = sent["masks"].view(len(masks), num_words)
     packed = Picks(**sent)
     if ranked:
         wanted = [(i, rows[i], ranks[i]) for i in ranked]
@@ -82,7 +83,10 @@ _DTYPES = {np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32}
 
 def _upload(device: torch.device, **arrays: np.ndarray) -> dict[str, Tensor]:
     words = [array.view(np.int32) for array in arrays.values()]
-    parts = to_device(np.concatenate(words), device).split_with_sizes(list(map(len, words)))
+    sizes = list(map(len, words))
+    staged = staging_words(sum(sizes), device)
+    np.concatenate(words, out=staged.numpy())
+    parts = staged.to(device, non_blocking=True).split_with_sizes(sizes)
     return {
         name: part if array.dtype == np.int32 else part.view(_DTYPES[array.dtype])
         for (name, array), part in zip(arrays.items(), parts, strict=True)

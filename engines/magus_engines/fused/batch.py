@@ -4,9 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from magus_engines.step import NO_SLOT, Indices, Step
+from magus_engines.step import NO_SLOT, Step
+from magus_engines.transfer import staging_words
 from magus_kernels.attention import ITEM_HEADER, Array, Work
 from magus_kernels.attention_plan import Tiling
 
@@ -40,9 +42,12 @@ class Layout:
     def num_words(self, num_keys: int) -> int:
         return self._keys_start + 2 * num_keys
 
-    def pack(self, step: Step, work: Work[np.ndarray], discard_slot: int) -> Indices:
-        """Tokens past the step's see nothing, and their KV goes to `discard_slot`."""
-        words = np.empty(self.num_words(len(work.keys)), np.int32)
+    def pack(
+        self, step: Step, work: Work[np.ndarray], discard_slot: int, device: torch.device
+    ) -> Tensor:
+        """On the host. Tokens past the step's see nothing, and their KV goes to `discard_slot`."""
+        staged = staging_words(self.num_words(len(work.keys)), device)
+        words = staged.numpy()
         words[: self._keys_start] = 0
         positions, new_slots, logit_rows, items, parts, keys = self._views(words)
         num_tokens = len(step.new_slots)
@@ -51,7 +56,7 @@ class Layout:
         np.copyto(new_slots[:num_tokens], step.new_slots, where=step.new_slots != NO_SLOT)
         logit_rows[: len(step.logit_rows)] = step.logit_rows
         items[: len(work.items)], parts[:num_tokens], keys[:] = work
-        return words
+        return staged
 
     def unpack(self, words: Tensor) -> Batch:
         """Views, which show whatever `words` holds later."""

@@ -73,7 +73,7 @@ class FusedDecoder(DecoderEngine):
         self._embeddings = self._pool.new_zeros(sizes[-1], self.config.hidden_size)
         self._queries, self._attended = self._per_head(sizes[-1]), self._per_head(sizes[-1])
         self._buckets = [self._record(graphs, layout) for layout in layouts[::-1]][::-1]
-        self.graph_sizes = sizes
+        self.graph_sizes, self._graphs = sizes, graphs
 
     def _record(self, graphs: GraphPool, layout: Layout) -> _Bucket:
         size, batch = layout.num_tokens, layout.unpack(self._words)
@@ -93,6 +93,7 @@ class FusedDecoder(DecoderEngine):
     @torch.inference_mode()
     def run(self, step: Step) -> Tensor:
         num_tokens, max_length = len(step.new_slots), WHOLE_GRAPH_TOKENS[-1]
+        device = self.placement.device
         index = bisect_left(self.graph_sizes, num_tokens)
         bucket = self._buckets[index] if index < len(self._buckets) else None
         tiling = bucket.layout.tiling if bucket else self._tiling(num_tokens)
@@ -105,12 +106,13 @@ class FusedDecoder(DecoderEngine):
             if length > max_length
         ]
         if bucket and len(work.keys) <= GRAPH_KEYS:
-            words = self._to_device(bucket.layout.pack(step, work, self._discard_slot))
-            self._words[: len(words)] = words
+            words = bucket.layout.pack(step, work, self._discard_slot, device)
+            self._words[: words.numel()].copy_(words, non_blocking=True)
             batch, hidden = bucket.batch, self._replay(bucket, step.embeddings, prefills)
         else:
             layout = Layout(self._num_axes, num_tokens, len(work.items), tiling)
-            batch = layout.unpack(self._to_device(layout.pack(step, work, self._discard_slot)))
+            words = layout.pack(step, work, self._discard_slot, device)
+            batch = layout.unpack(words.to(device, non_blocking=True))
             hidden = self._launch(batch, step.embeddings, prefills)
         if len(step.logit_rows) == 0:
             return hidden.new_empty(0, self.config.vocab_size)
@@ -118,7 +120,7 @@ class FusedDecoder(DecoderEngine):
         return self.module.head(hidden.index_select(0, batch.logit_rows[: len(step.logit_rows)]))
 
     def _replay(self, bucket: _Bucket, embeddings: Tensor, prefills: list[_Prefill]) -> Tensor:
-        self._embeddings[: len(embeddings)] = embeddings
+        self._embeddings[: embeddings.shape[0]].copy_(embeddings)
         (first, *others), hidden = bucket.recording
         first.replay()
         for layer, piece in enumerate(others):

@@ -13,6 +13,8 @@ from magus_engines.graphs.encoder import encoder, smooth_images
 from magus_engines.graphs.layers import LayerNorm, Weights
 from magus_engines.graphs.spec import GraphSpec
 
+GRAPH_TILES = (1, 2, 4, 8)  # the batches that get a CUDA graph
+
 
 class VisionTower(nn.Module):
     def __init__(self, config: VisionConfig, weights: Weights) -> None:
@@ -49,5 +51,5 @@ def vision_spec(config: VisionConfig, weights: Weights) -> GraphSpec:
         dynamic_axes={"pixels": {0: "tiles"}},
         axis_sizes={"tiles": (1, 1, 16)},
         outputs=("tokens",),
-        buckets=[{"tiles": count} for count in (1, 2, 4, 8)],
+        buckets=[{"tiles": count} for count in GRAPH_TILES],
     )
