@@ -219,7 +219,13 @@ def test_the_version_is_the_packages(run_magus):
 
 @pytest.mark.parametrize(
     ("memory_gib", "name"),
-    [(0, "small"), (8, "small"), (11.7, "paper-12gb"), (23.6, "paper")],
+    [
+        (0, "small"),
+        (8, "small"),
+        (11.7, "paper-12gb"),
+        (23.6, 'paper, with precision = "int8"'),
+        (39.3, "paper"),
+    ],
 )
 def test_doctor_suggests_a_profile_by_the_memory_of_the_card(memory_gib, name):
     assert suggested_profile(memory_gib) == name

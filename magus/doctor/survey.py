@@ -31,7 +31,12 @@ from magus_runtime.budget import MemoryBudget
 from magus_runtime.remote import Endpoint
 
 # By the least GPU memory in GiB, which is their row in docs/deployment.md and a CUDA context.
-_SUGGESTIONS = {23: "paper", 11.5: "paper-12gb", 0: "small"}
+_SUGGESTIONS = {
+    35: "paper",
+    23: 'paper, with precision = "int8"',
+    11.5: "paper-12gb",
+    0: "small",
+}
 
 
 def examine(profile: Profile) -> dict[str, Any]:
