@@ -12,11 +12,12 @@ from magus.footage import Footage
 from magus.replies import clipped, pick, quoted, words_of
 from magus.symphony import roles
 from magus.symphony.inquiry import Finding, Inquiry, Moment
-from magus.symphony.passages import matches, passages, terms_of
+from magus.symphony.passages import passages
 from magus.symphony.sighting import log_odds
 from magus.symphony.times import without_times
 from magus.tasks import at_once, together
 from magus_runtime.clips import Cue, clock
+from magus_runtime.index.keywords import matches, terms_of
 from magus_runtime.media import Subtitles
 from magus_runtime.player import Role
 from magus_runtime.prompt import Part

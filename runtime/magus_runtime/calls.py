@@ -5,7 +5,7 @@ import os
 import random
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -131,6 +131,7 @@ class Generation:
     tokens: list[int]  # without the end token
     probabilities: list[float] | None  # raw: at temperature 1, before any mask
     is_complete: bool  # False if the token limit cut it off
+    token_texts: Sequence[str] = ()  # one for each probability
 
     @property
     def confidence(self) -> float | None:

@@ -30,12 +30,12 @@ from magus_runtime.constraints import Constraint, Constraints
 from magus_runtime.encoder import MediaEncoder, Tower
 from magus_runtime.executor import Executor
 from magus_runtime.loop import StepLoop
-from magus_runtime.media.saving import data_url
+from magus_runtime.media import Picture, data_url
 from magus_runtime.pieces import Media
-from magus_runtime.player import Player, PromptTooLongError, Role
+from magus_runtime.player import Player, PromptTooLongError, Role, Watch
 from magus_runtime.precedence import Precedence
 from magus_runtime.processors import load_processor
-from magus_runtime.processors.base import Source
+from magus_runtime.processors.base import Processor, Source
 from magus_runtime.prompt import ChatTokenizer, EncodedPrompt, Prompt
 from magus_runtime.scheduler import Scheduler
 
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 # On a CPU a piece takes as long as dozens of decode steps, and batching pieces gains nothing.
 _STEP_PIECES = {"cpu": 1, "cuda": 16}
-_REMOTE_SIDE_PX = 1024
+_REMOTE_SIDE_PX, _REMOTE_DETAIL_PX = 1024, 2048
 _MIN_TEMPERATURE = 1e-5  # dividing by less could overflow, and fail a whole step
 
 
@@ -136,12 +136,23 @@ class LocalModel:
 
     def prepare(self, source: Source, num_media: int = 1) -> Media:
         """Scaled to fit an equal share of `media_tokens`, in a prompt with that many media."""
+        max_tokens = max(1, self.options.media_tokens // num_media)
+        return self._for_remotes(self._seeing().prepare(source, max_tokens), source)
+
+    def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[Media]:
+        """In more detail than `image_tokens` allows, if `max_tokens` has room for that."""
+        tiles = self._seeing().prepare_tiles(picture, max_tokens)
+        return [self._for_remotes(media, shown, _REMOTE_DETAIL_PX) for media, shown in tiles]
+
+    def _seeing(self) -> Processor:
         if self._processor is None:
             raise InputError(
                 f"model {self.name} cannot see images or hear; use a SmolVLM2 or Qwen2.5-Omni model"
             )
-        media = self._processor.prepare(source, max(1, self.options.media_tokens // num_media))
-        return replace(media, data_url=data_url(source, _REMOTE_SIDE_PX)) if self.remotes else media
+        return self._processor
+
+    def _for_remotes(self, media: Media, source: Source, side_px: int = _REMOTE_SIDE_PX) -> Media:
+        return replace(media, data_url=data_url(source, side_px)) if self.remotes else media
 
     @property
     def max_length(self) -> int:
@@ -194,6 +205,7 @@ class Request:
         seed: int = 0,
         ignore_end: bool = False,
         until: str = "",
+        watch: Watch | None = None,
         tap: Tap | None = None,
     ) -> Generation:
         """Up to `max_tokens`, or as many as fit. With a schema, a complete text is valid JSON."""
@@ -211,11 +223,15 @@ class Request:
         else:
             constraint = Constraint()
         sampling = (temperature if temperature >= _MIN_TEMPERATURE else 0), seed, top_p
-        return await self._run(
+        if watch:
+            decode = model.tokenizer.decoder()
+            tap = Tap(lambda tokens, _: watch(decode(tokens[0])) and not self.ignores_end)
+        reply = await self._run(
             GenerateCall(
                 self.account, encoded, model.tokenizer, max_tokens, constraint, *sampling, tap
             )
         )
+        return replace(reply, token_texts=list(map(model.tokenizer.decoder(), reply.tokens)))
 
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice:
         """How likely each option is to come next. An option is a letter or a one-token word."""

@@ -10,12 +10,14 @@ import numpy as np
 from PIL import Image
 
 from magus_engines.errors import InputError
+from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.clips import Audible, Cue, Frames, Samples, Sound, Video, Watchable, clock
 from magus_runtime.hearing.models import Listener
 from magus_runtime.hearing.sounds import Clap
 from magus_runtime.hearing.speech import SILENCE, Whisper
 from magus_runtime.media import Perceivable, Picture, Subtitles
 from magus_runtime.model import LocalModel
+from magus_runtime.pieces import Media
 from magus_runtime.prompt import Part
 
 T = TypeVar("T")
@@ -25,6 +27,20 @@ _MAX_GAP_S = 4  # between frames; a whole event fits into a longer one
 FRAME_PIXELS = 1024**2  # above what either model takes of a frame
 _MIN_SOUND_S = 0.1
 _OMNI_RATE_HZ, _OMNI_TOKENS_PER_S = 16_000, 25
+
+
+@dataclass(frozen=True)
+class ReadingLimits:
+    """The profile's keys of the same names."""
+
+    pages: int
+    text_tokens: int
+    detail_tokens: int
+
+    @property
+    def max_pages_read(self) -> int:
+        """For one question. A document with more is indexed."""
+        return 4 * self.pages
 
 
 @dataclass
@@ -41,10 +57,31 @@ class Percept:
 
 class Perception:
     def __init__(
-        self, model: LocalModel, whisper: Whisper, clap: Clap, max_frames: int, max_sound_s: float
+        self,
+        model: LocalModel,
+        whisper: Whisper,
+        clap: Clap,
+        recognizer: TextRecognizer,
+        max_frames: int,
+        max_sound_s: float,
+        reading: ReadingLimits,
     ) -> None:
         self._model, self._whisper, self._clap = model, whisper, clap
         self._max_frames, self._max_sound_s = max_frames, max_sound_s
+        self.recognizer, self.reading = recognizer, reading
+
+    @property
+    def can_see(self) -> bool:
+        return bool(self._model.config.vision or self._model.config.omni)
+
+    def prepare(self, picture: Picture, num_media: int = 1) -> Media:
+        return self._model.prepare(picture, num_media)
+
+    def tiles(self, picture: Picture, max_tokens: int) -> list[Media]:
+        return self._model.prepare_tiles(picture, max_tokens)
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._model.tokenizer.encode_text(text))
 
     def max_stills(self, num_media: int = 1) -> int:
         """Of one video. Qwen2.5-Omni scales them to fit, while a tile has one size."""

@@ -49,3 +49,4 @@ class Media:
     positions: Indices  # (the decoder's axes, tokens)
     next_position: int  # of the token that follows
     data_url: str = ""  # what a remote model is sent, if the profile has one
+    reduction: float = 1.0  # of a picture: its pixels for one of the model's, on the worse axis

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from magus_engines.errors import InputError, MagusError
@@ -16,6 +16,10 @@ Role = Literal[
     "answer", "expert", "selector", "prompter", "judger", "scorer",  # the searches
     "planning", "grounding", "perception", "caption", "reflection",  # Symphony
 ]  # fmt: skip
+
+# Is told the text of each token, on another thread, and ends the reply by returning True. A remote
+# model's reply arrives whole, so there it is never called.
+Watch = Callable[[str], bool]
 
 
 class PromptTooLongError(InputError):
@@ -41,6 +45,7 @@ class Player(Protocol):
         top_p: float = 1.0,
         seed: int = 0,
         until: str = "",
+        watch: Watch | None = None,
     ) -> Generation: ...
 
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice: ...

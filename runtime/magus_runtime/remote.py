@@ -16,7 +16,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionTokenLogprob
 
 from magus_engines.errors import ModelError, first_line
 from magus_runtime.calls import Account, Choice, Generation
-from magus_runtime.player import NoChoiceError, PromptTooLongError, RemoteError
+from magus_runtime.player import NoChoiceError, PromptTooLongError, RemoteError, Watch
 from magus_runtime.prompt import Part, Prompt
 
 _MAX_IN_FLIGHT = 16
@@ -120,6 +120,7 @@ class RemotePlayer:
         top_p: float = 1.0,
         seed: int = 0,
         until: str = "",
+        watch: Watch | None = None,
     ) -> Generation:
         fields: dict[str, Any] = {"temperature": temperature}
         if temperature:
@@ -134,7 +135,8 @@ class RemotePlayer:
         if until and (end := re.search(f"[{re.escape(until)}]", text)):
             text, is_complete = text[: end.end()], True
         probabilities = [min(1.0, math.exp(token.logprob)) for token in tokens] or None
-        return Generation(f" {text}" if start else text, [], probabilities, is_complete)
+        texts = [token.token for token in tokens]
+        return Generation(f" {text}" if start else text, [], probabilities, is_complete, texts)
 
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice:
         ending = f"Reply with one of these, and nothing else: {', '.join(options)}"

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,13 +17,16 @@ from torch import Tensor
 from magus_engines.cache import EngineCache, digest_of, file_digest, write_whole
 from magus_engines.errors import MagusError
 from magus_engines.progress import progress_bar
+from magus_runtime.auxiliary import ocr
+from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.clips import Cue, Streamable
 from magus_runtime.embedding import Embedder
 from magus_runtime.hearing import speech as hearing
-from magus_runtime.index import sampling
+from magus_runtime.index import page_index, sampling
 from magus_runtime.index.frame_index import FrameIndex
+from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.store import IndexStore
-from magus_runtime.media import MediaPath, open_media
+from magus_runtime.media import Document, MediaPath, open_media
 from magus_runtime.media.files import CHANGED, FELL_BACK, open_file, unreadable
 from magus_runtime.precedence import Precedence
 from magus_runtime.prefetch import prefetched
@@ -44,12 +47,13 @@ class Indexer:
         cache: EngineCache,
         embedder: Embedder,
         whisper: hearing.Whisper,
+        recognizer: TextRecognizer,
         gap_s: float,
         precedence: Precedence,
     ) -> None:
         self._precedence = precedence
         self._store, self._cache, self._gap_s = store, cache, gap_s
-        self.embedder, self.whisper = embedder, whisper
+        self.embedder, self.whisper, self._recognizer = embedder, whisper, recognizer
 
     def frames(
         self, path: MediaPath, video: Streamable | None = None, stop: threading.Event | None = None
@@ -109,6 +113,36 @@ class Indexer:
             stored = _named(about["warnings"], path)
             recording.warnings.extend([text for text in stored if text not in recording.warnings])
             return [Cue(*row) for row in about["cues"]]
+
+    @contextmanager
+    def pages(self, document: Document, stop: threading.Event | None = None) -> Iterator[PageIndex]:
+        """Its text layer, and what is recognised on the pages that have none."""
+        content, check = self._identify(path := document.path, stop)
+
+        def build(folder: Path) -> dict[str, Any]:
+            title, total = f"Reading {Path(path).name}", document.num_pages
+            with (
+                closing(PageIndex(folder / page_index.FILE)) as index,
+                progress_bar(title, total) as update,
+            ):
+                for number in range(index.num_pages + 1, total + 1):
+                    lines = self._recognizer.read_page(document, number)
+                    check()
+                    index.append(lines)
+                    update(completed=number)
+            return _about("text", path, ocr.NAME) | {"pages": total}
+
+        key = digest_of("text", content, ocr.NAME, page_index.VERSION)
+        with (
+            self._store.entry(key, build, check) as (folder, _),
+            closing(PageIndex(folder / page_index.FILE)) as index,
+        ):
+            yield index
+
+    def read(self, document: Document, stop: threading.Event | None = None) -> None:
+        """Builds its index ahead of the first question."""
+        with self.pages(document, stop):
+            pass
 
     def _identify(
         self, path: MediaPath, stop: threading.Event | None

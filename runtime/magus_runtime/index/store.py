@@ -1,6 +1,7 @@
 """Indexes on disk. docs/formats.md describes the format."""
 
 import json
+import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,7 +46,7 @@ class IndexStore(FolderCache):
                         "upgrade magus"
                     )
                 yield folder, about
-        except (OSError, json.JSONDecodeError, KeyError, SafetensorError) as error:
+        except (OSError, json.JSONDecodeError, KeyError, SafetensorError, sqlite3.Error) as error:
             raise BrokenIndexError(
                 f"cannot use the index {self.root / key} ({first_line(error)}); "
                 "run `magus cache clear indexes`"

@@ -9,16 +9,18 @@ from magus_engines.errors import InputError
 MAX_PIXELS = 120_000_000  # above the 108-megapixel photos of phones
 MAX_FRAME_PIXELS = 36_000_000  # above 8K
 MAX_DURATION_S = 12 * 3600
+MAX_PAGES = 2000
 MAX_BYTES = 64 * 2**30
 
 TOO_LARGE = f"it has too many pixels; scale it to at most {MAX_PIXELS // 10**6} megapixels"
 FRAMES_TOO_LARGE = "its frames have too many pixels; scale it to at most 8K"
 TOO_LONG = f"it is longer than {MAX_DURATION_S // 3600} hours; cut it into parts"
+TOO_MANY_PAGES = f"it has more than {MAX_PAGES:,} pages; cut it into parts"
 CHANGED = "it has changed since it was opened; open it again"
 FELL_BACK = "was decoded by PyAV on the CPU, because DALI could not"
 
 MediaPath = str | os.PathLike[str]
-Kind = Literal["image", "audio", "video", "subtitles"]
+Kind = Literal["image", "document", "audio", "video", "subtitles"]
 
 
 class MediaError(InputError):

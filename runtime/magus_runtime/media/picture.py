@@ -1,5 +1,6 @@
 """Still images, through Pillow."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from magus_runtime.media.files import (
     open_file,
     unreadable,
 )
+from magus_runtime.media.layout import Box
 
 pillow_heif.register_heif_opener()
 # A list, because some of Pillow's other formats are decoded by running outside programs.
@@ -49,6 +51,26 @@ class Picture:
     def pixels(self) -> NDArray[np.uint8]:
         """A new array of shape (height, width, 3)."""
         return np.array(self._image)
+
+    def within(self, max_pixels: float) -> "Picture":
+        scale = math.sqrt(max_pixels / (self.width * self.height))
+        return self if scale >= 1 else self.crop(Box(), scale * max(self.width, self.height))
+
+    def grey(self, max_pixels: float) -> Image.Image:
+        scale = min(1, math.sqrt(max_pixels / (self.width * self.height)))
+        size = max(1, int(self.width * scale)), max(1, int(self.height * scale))
+        return self._image.convert("L").resize(size, Image.Resampling.BOX)
+
+    def crop(self, box: Box, max_side_px: float = math.inf) -> "Picture":
+        """At least one pixel, and scaled down if a side would be longer than that."""
+        left, top = int(box.left * (self.width - 1)), int(box.top * (self.height - 1))
+        right = max(left + 1, math.ceil(box.right * self.width))
+        bottom = max(top + 1, math.ceil(box.bottom * self.height))
+        edges = left, top, min(right, self.width), min(bottom, self.height)
+        if (scale := max_side_px / max(right - left, bottom - top)) >= 1:
+            return Picture(self._image.crop(edges))
+        size = max(1, round((right - left) * scale)), max(1, round((bottom - top) * scale))
+        return Picture(self._image.resize(size, box=edges, reducing_gap=2))
 
 
 @contextmanager

@@ -21,6 +21,9 @@ class Processor(Protocol):
     def prepare(self, source: Source, max_tokens: int) -> Media:
         """Scaled so that its pieces have at most `max_tokens` tokens, or else the fewest it can."""
 
+    def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[tuple[Media, Picture]]:
+        """As above, but not bound by `image_tokens`. With each, the part that it shows."""
+
     def tower_inputs(self, pieces: Sequence[Piece], placement: Placement) -> Sequence[Tensor]:
         """For a batch of pieces that have one tower and one shape."""
 

@@ -5,6 +5,7 @@ A position is (time, row, column). Sound, like text, has one number on all three
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,12 +21,15 @@ from magus_engines.placement import Placement
 from magus_engines.step import Indices
 from magus_engines.transfer import to_device
 from magus_runtime.clips import Sound, Video
+from magus_runtime.media import Picture
+from magus_runtime.media.layout import grid
 from magus_runtime.pieces import Media, Piece, Span
 from magus_runtime.processors.base import Source, normalise, resize, stock_settings
 from magus_runtime.processors.mel import LogMel
 
 # The range into which the stock processor scales a video's frames.
 _MIN_FRAME_TOKENS, _MAX_FRAME_TOKENS = 128, 768
+_TILE_OVERLAP = 0.1
 
 
 class _Track(NamedTuple):
@@ -54,11 +58,22 @@ class OmniProcessor:
         if isinstance(source, Sound):
             return _alone("audio", self._sound(source, max_tokens))
         if not isinstance(source, Video):
-            return _alone("image", self._still(source.pixels(), max_tokens))
+            track = self._still(source.pixels(), max_tokens)
+            seen_px = track.pieces[0].data.shape[2:]
+            reduction = max(source.height / seen_px[0], source.width / seen_px[1])
+            return replace(_alone("image", track), reduction=reduction)
         if source.sound is None:
             return _alone("video", self._frames(source, max_tokens))
         sound = self._sound(source.sound, max_tokens - 1)
         return self._interleave(self._frames(source, max_tokens - sound.positions.shape[1]), sound)
+
+    def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[tuple[Media, Picture]]:
+        """As pictures of their own, since the tower is built for `image_tokens` at most."""
+        wanted = math.ceil(picture.width * picture.height / self._token_px**2 / self._image_tokens)
+        count = max(1, min(wanted, max_tokens // self._image_tokens))
+        rows = min(count, max(1, round(math.sqrt(count * picture.height / picture.width))))
+        parts = map(picture.crop, grid(rows, count // rows, _TILE_OVERLAP))
+        return [(self.prepare(part, max_tokens), part) for part in parts]
 
     def tower_inputs(self, pieces: Sequence[Piece], placement: Placement) -> Sequence[Tensor]:
         if pieces[0].tower == "audio":

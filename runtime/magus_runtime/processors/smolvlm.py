@@ -38,9 +38,18 @@ class SmolVLMProcessor:
     def prepare(self, source: Source, max_tokens: int) -> Media:
         if not isinstance(source, Picture):
             raise InputError(f"model {self._name} takes no sound or video; use Qwen2.5-Omni")
+        return self._media(source, min(max_tokens, self._image_tokens))
+
+    def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[tuple[Media, Picture]]:
+        tiles_per_side = math.ceil(max(picture.width, picture.height) / self._config.tile_px)
+        enough_tokens = (tiles_per_side**2 + 1) * self._config.tokens_per_tile
+        return [(self._media(picture, min(max_tokens, enough_tokens)), picture)]
+
+    def _media(self, source: Picture, max_tokens: int) -> Media:
         config = self._config
-        max_tiles = max(1, min(max_tokens, self._image_tokens) // config.tokens_per_tile)
+        max_tiles = max(1, max_tokens // config.tokens_per_tile)
         tiles_per_side = min(math.isqrt(max_tiles - 1), _MAX_TILES_PER_SIDE)
+        reduction = max(source.width, source.height) / (max(1, tiles_per_side) * config.tile_px)
 
         tokens: list[int] = []
         spans = []
@@ -51,7 +60,9 @@ class SmolVLMProcessor:
             tokens += [config.image_token] * piece.num_tokens
         tokens += self._tokenizer.encode_markup(_FRAME_TOKEN)
         positions = np.arange(len(tokens), dtype=np.int32)[None]
-        return Media("image", config.image_token, tokens, spans, positions, len(tokens))
+        return Media(
+            "image", config.image_token, tokens, spans, positions, len(tokens), reduction=reduction
+        )
 
     def tower_inputs(self, pieces: Sequence[Piece], placement: Placement) -> Sequence[Tensor]:
         return [normalise([piece.data for piece in pieces], self._settings, placement)]

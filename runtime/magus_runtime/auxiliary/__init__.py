@@ -1,0 +1,1 @@
+"""Models that work beside the main one."""

@@ -1,0 +1,1 @@
+"""From media to what the main model is shown."""
