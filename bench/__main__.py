@@ -169,6 +169,9 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "planning": lambda service, _: planning.accuracy(
         service, planning.read_labels("instructions.jsonl")
     ),
+    "planning_for_text": lambda service, _: planning.accuracy(
+        service, planning.read_labels("instructions_for_text.jsonl")
+    ),
     "cognition_overhead": lambda _, scratch: planning.overhead(_photos(1 + 24, scratch)),
     **{f"judging_{kind}": partial(_judging, kind) for kind in ("image", "video", "audio")},
     **{

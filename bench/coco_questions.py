@@ -1,4 +1,4 @@
-"""Questions whose answers follow from COCO's panoptic annotations, as a batch for `magus eval`.
+"""Questions whose answers follow from COCO's annotations of instances, as a batch for `magus eval`.
 
 python -m bench.coco_questions ANNOTATIONS.json PHOTO_FOLDER [SEED] > questions.jsonl
 """
@@ -24,15 +24,13 @@ Things = dict[str, list[dict[str, Any]]]  # a kind -> its segments in one photo
 
 def questions(annotations: Path, folder: Path, seed: int = 0) -> Iterator[Row]:
     coco = json.loads(annotations.read_text("utf-8"))
-    names = {kind["id"]: kind["name"] for kind in coco["categories"] if kind["isthing"]}
-    segments = {each["image_id"]: each["segments_info"] for each in coco["annotations"]}
+    names = {kind["id"]: kind["name"] for kind in coco["categories"]}
+    areas = {photo["id"]: photo["width"] * photo["height"] for photo in coco["images"]}
     things: dict[int, Things] = defaultdict(dict)
-    for photo in coco["images"]:
-        for segment in segments[photo["id"]]:
-            if name := names.get(segment["category_id"]):
-                is_plain = segment["area"] >= _LEAST_SHARE * photo["width"] * photo["height"]
-                segment["is_plain"] = is_plain and not segment["iscrowd"]
-                things[photo["id"]].setdefault(name, []).append(segment)
+    for segment in coco["annotations"]:
+        is_plain = segment["area"] >= _LEAST_SHARE * areas[segment["image_id"]]
+        segment["is_plain"] = is_plain and not segment["iscrowd"]
+        things[segment["image_id"]].setdefault(names[segment["category_id"]], []).append(segment)
 
     for photo in coco["images"]:
         own, rng = things[photo["id"]], random.Random(f"{seed} {photo['id']}")

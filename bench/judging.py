@@ -5,12 +5,12 @@ import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bench.planning import read_labels
 from magus.generation.judging import judge
 from magus.service import Service
-from magus_runtime.media import open_media
+from magus_runtime.media import Perceivable, open_media
 
 Described = tuple[Path, str]
 
@@ -36,7 +36,7 @@ def measure(service: Service, modality: str, files: Sequence[Described]) -> dict
     finding_tokens = service.profile.search.finding_tokens
 
     async def scores(path: Path, *descriptions: str) -> list[float]:
-        parts = perception.perceive(open_media(path)).parts
+        parts = perception.perceive(cast(Perceivable, open_media(path))).parts
         verdicts = (
             judge(model.request(), modality, description, parts, finding_tokens=finding_tokens)
             for description in descriptions

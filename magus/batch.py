@@ -42,7 +42,9 @@ def run_batch(service: Service, questions: Path, out: Path, search: SearchSettin
 
 def settings_record(service: Service, profile: Profile, search: SearchSettings) -> dict[str, Any]:
     """All that decides an answer, besides its row."""
-    sections = profile.model_dump(include={"hearing", "long_video", "image", "video", "audio"})
+    sections = profile.model_dump(
+        include={"hearing", "reading", "long_video", "image", "video", "audio"}
+    )
     if profile.bundle:  # it may be moved, so its models go by their content
         manifest = Manifest.read(folder := Path(profile.bundle))
         for section, key in MODEL_KEYS.values():

@@ -32,10 +32,17 @@ class Catalogue:
         self._add(roles.Tool(name, _inputs(modality), skill, function))
 
     def require(self, names: list[str] | None) -> None:
-        known = [*self._reasoning, *self._generation]
+        known = [*self._reasoning, *roles.CLOSER_LOOKS, *self._generation]
         for name in names or []:
             if name not in known:
                 raise InputError(unknown("action", name, known))
+
+    def takes_advice(self, kinds: Collection[str], settings: SearchSettings) -> bool:
+        """Under `auto`, only if the user has named, added or switched on an adviser."""
+        actions, _ = self.for_reasoning(kinds, settings)
+        is_named = any(name in self._reasoning for name in settings.actions or ())
+        is_stock = all(isinstance(a, roles.Expert) and a.name in roles.ACTIONS for a in actions)
+        return settings.expansion != "auto" or is_named or not is_stock
 
     def for_reasoning(
         self, kinds: Collection[str], settings: SearchSettings
@@ -48,9 +55,13 @@ class Catalogue:
             plain = [action for action in suitable if not isinstance(action, roles.Augmenter)]
             return suitable if settings.augmenters else plain, []
         unsuitable = [action for action in named if action not in suitable]
-        return suitable, [
-            f"{a.name} was left out: it needs {a.inputs[0]} input" for a in unsuitable
-        ]
+        warnings = [f"{a.name} was left out: it needs {a.inputs[0]} input" for a in unsuitable]
+        if named or settings.expansion != "auto":
+            looks = (
+                name for name in names if name in roles.CLOSER_LOOKS and name not in self._reasoning
+            )
+            warnings += [f"{name} was left out: it cannot go with experts" for name in looks]
+        return suitable, warnings
 
     def for_generation(self, modality: str, settings: SearchSettings) -> list[PromptExpert]:
         names = self._generation if settings.actions is None else dict.fromkeys(settings.actions)

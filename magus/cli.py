@@ -27,6 +27,7 @@ from magus.flags import (
     Beam,
     Deadline,
     Depth,
+    Detail,
     Device,
     Encoding,
     Expansion,
@@ -94,7 +95,10 @@ def ask(
     media: Annotated[
         list[str] | None,
         Option(
-            "--input", "-i", metavar="FILE", help="An image, video, sound or subtitles. Repeatable."
+            "--input",
+            "-i",
+            metavar="FILE",
+            help="An image, document, video, sound or subtitles. Repeatable.",
         ),
     ] = None,
     choices: Annotated[
@@ -115,6 +119,7 @@ def ask(
     beam: Beam = None,
     depth: Depth = None,
     expansion: Expansion = None,
+    detail: Detail = None,
     actions: Actions = None,
     advice_tokens: AdviceTokens = None,
     deadline: Deadline = None,
@@ -131,11 +136,14 @@ def ask(
         job = service.prepare(question, media, choices, settings, Outputs(out, trace))
         job.confirm = terminal.confirm if terminal.is_interactive() else None
         job.on_saved = lambda path: tell(f"saved {path}")
+        job.streams, job.journal.listener = not as_json, (printer := terminal.TokenPrinter())
         result = run_blocking(job.run())
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
+    elif settings.plan_only:
+        terminal.show_plan(result)
     else:
-        (terminal.show_plan if settings.plan_only else terminal.show_reply)(result)
+        terminal.show_reply(result, printer.printed)
     for warning in result.warnings:
         tell(f"warning: {warning}")
 
@@ -153,6 +161,7 @@ def batch(
     beam: Beam = None,
     depth: Depth = None,
     expansion: Expansion = None,
+    detail: Detail = None,
     actions: Actions = None,
     advice_tokens: AdviceTokens = None,
     deadline: Deadline = None,
@@ -180,7 +189,7 @@ def index(
     backend: Backend = None,
     device: Device = None,
 ) -> None:
-    """Index long recordings ahead of the first question."""
+    """Index long recordings and documents ahead of the first question."""
     with _service(profile, backend, device) as service:
         from magus import library
 

@@ -27,8 +27,12 @@ Expansion = Annotated[
     str | None,
     Option(
         metavar="auto|selector|all",
-        help="Grow a node by one action, or by each. auto rereads a closed question instead.",
+        help="Grow a node by one action, or by each. auto looks closer instead.",
     ),
+]
+Detail = Annotated[
+    str | None,
+    Option(metavar="auto|low|high", help="Whether to look closer at pictures. auto does at print."),
 ]
 Actions = Annotated[
     str | None, Option(metavar="A,B", help="The only actions that a search may take.")

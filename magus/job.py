@@ -1,12 +1,15 @@
 """One request from plan to reply: the paper's Cognition, then its Deliberation."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from magus import cognition, trace_page
+from magus.agents.reasoning.answering import Answering
+from magus.agents.reasoning.default_search import DefaultSearch
 from magus.catalogue import Catalogue
 from magus.cognition import Plan
 from magus.footage import Footage
@@ -24,6 +27,7 @@ from magus.symphony import Symphony
 from magus.tasks import cancel_all
 from magus_engines.errors import InputError, first_line
 from magus_runtime.media import Picture
+from magus_runtime.media.layout import Box
 from magus_runtime.model import LocalModel, Request
 
 
@@ -32,6 +36,10 @@ class Order(NamedTuple):
     choices: list[str] | None
     kinds: list[str]  # of its files
     outputs: Outputs
+    infers_yes_no: bool = True  # whether "Is it red?" gets no more than a yes or a no
+
+    def question(self, text: str) -> Question:
+        return Question.parse(text, self.choices, self.infers_yes_no)
 
 
 class _Delivery(NamedTuple):
@@ -72,6 +80,7 @@ class Job:
     on_saved: Callable[[Path], object] = lambda path: None
     effort: Effort = "searched"
     is_bare: bool = False  # the text is a generator's prompt and no request, so it gets no reply
+    streams: bool = False  # whether a reply that is final as it is written is announced in tokens
     request: Request = field(init=False)
 
     def __post_init__(self) -> None:
@@ -110,7 +119,7 @@ class Job:
             try:
                 page = await asyncio.to_thread(
                     trace_page.render,
-                    *(self.order.text, result, searches, self.journal.spans, self.scene.footage),
+                    *(self.order.text, result, searches, self.journal.spans, self.scene),
                 )
                 path.write_text(page, "utf-8")
             except OSError as error:  # no reason to lose the result
@@ -118,7 +127,7 @@ class Job:
         return result
 
     async def _plan(self) -> Plan:
-        text, choices, kinds, _ = self.order
+        text, choices, kinds = self.order.text, self.order.choices, self.order.kinds
         if (task := self.settings.task) in ("answer", "long-video"):
             return cognition.plain_plan(text, kinds)
         if task != "auto":
@@ -131,6 +140,7 @@ class Job:
                 self.scene.parts,
                 is_closed=bool(choices),
                 max_revisions=self.settings.plan_revisions,
+                system=[message for message in self.scene.history if message.role == "system"],
             )
 
     async def _deliberate(self, steps: list[PlanStep]) -> dict[int, _Delivery]:
@@ -164,7 +174,7 @@ class Job:
                 deliveries[index] = await (
                     self._generate(step, scene, max_samples[index], expires_at)
                     if step.task == "generate"
-                    else self._understand(step, scene, expires_at)
+                    else self._understand(step, scene, expires_at, self.streams and len(steps) == 1)
                 )
                 for evidence in deliveries[index].searched.evidence:
                     self.journal.announce("evidence", asdict(evidence))
@@ -204,8 +214,9 @@ class Job:
         return scene
 
     async def _understand(
-        self, step: PlanStep, scene: Scene, expires_at: float | None
+        self, step: PlanStep, scene: Scene, expires_at: float | None, streams: bool
     ) -> _Delivery:
+        question = self.order.question(step.instruction)
         scene = await self._glancing_at(scene, [f for f in scene.footage if not f.is_indexed])
         if self.symphony and any(recording.is_indexed for recording in scene.footage):
             return _Delivery(
@@ -214,23 +225,30 @@ class Job:
                     self.settings,
                     step.instruction,
                     self.order.choices,
+                    list(question.options.values()),
                     scene,
                     expires_at,
                 )
             )
         actions, warnings = self.catalogue.for_reasoning(scene.kinds, self.settings)
         self.journal.warn(*warnings)
-        question = Question.parse(step.instruction, self.order.choices)
-        reasoning = Reasoning(
-            self.request, self.studio, self.journal, self.settings, question, scene, actions
-        )
-        searched = await reasoning.run(expires_at)
+        answering = Answering(self.request, self.journal, self.settings, question, scene)
+        if self.catalogue.takes_advice(scene.kinds, self.settings):
+            searched = await Reasoning(answering, self.studio, actions).run(expires_at)
+        else:
+            search = DefaultSearch(answering, self.studio.perception)
+            searched = await search.run(expires_at, streams)
         score = searched.nodes[searched.best].score or 0.0
         evidence = [
             Evidence(recording.name, 0.0, recording.duration_s, score, "taken as a whole")
             for recording in scene.footage
         ]
-        return _Delivery(searched._replace(evidence=evidence))
+        pages = searched.evidence or [
+            Evidence(page.file, 0.0, 0.0, score, "taken as a whole", page.number, [*Box()])
+            for page in scene.pages
+            if page.lines is not None
+        ]
+        return _Delivery(searched._replace(evidence=[*pages, *evidence]))
 
     async def _glancing_at(self, scene: Scene, footage: list[Footage]) -> Scene:
         """With the long ones among these perceived as if they were short."""
@@ -284,8 +302,13 @@ class Job:
         for step, delivery in deliveries.items():
             if not delivery.artifact:
                 answer, confidence = delivery.best.text, delivery.best.score
-                question = Question.parse(plan.steps[step].instruction, self.order.choices)
-                is_closed = bool(question.options)
+                is_closed = bool(self.order.question(plan.steps[step].instruction).options)
+                if confidence is not None and confidence < (threshold := self.settings.threshold):
+                    shown = math.floor(100 * confidence) / 100  # never up to the threshold
+                    self.journal.warn(
+                        f"the answer may be wrong: its confidence, {shown:.2f}, is below the "
+                        f"threshold of {threshold:g}"
+                    )
         if is_closed or self.is_bare or not made:
             return answer or "", confidence
         with self.journal.timing("speaking"):

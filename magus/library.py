@@ -14,14 +14,16 @@ from magus.service import Service
 from magus_engines import first_use
 from magus_runtime.clips import clock
 from magus_runtime.index.store import BrokenIndexError
-from magus_runtime.media import MediaError, media_kind, open_media
+from magus_runtime.media import Document, MediaError, media_kind, open_media
 from magus_runtime.media.files import unreadable
 
 # In a folder, a file that cannot be read is passed over in silence unless it is named like these.
 _SUFFIXES = {
     "video": (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mts", ".wmv", ".mpg", ".flv"),
     "audio": (".mp3", ".wav", ".flac", ".m4a", ".aac", ".ogg", ".opus", ".wma", ".aiff"),
+    "document": (".pdf",),
 }
+_INDEXED = tuple(_SUFFIXES)
 
 
 class Outcome(NamedTuple):
@@ -35,17 +37,22 @@ def index(
 ) -> Outcome:
     journal = _journal(service)
 
-    def index_one(path: str) -> None:
-        if (kind := media_kind(path)) not in ("video", "audio"):
-            raise unreadable(path, f"its kind is {kind}; name a video or a sound")
-        footage = Footage(path, open_media(path, device=str(service.placement.device)))
+    def index_one(path: str) -> object:
+        if (kind := media_kind(path)) not in _INDEXED:
+            raise unreadable(path, f"its kind is {kind}; name a video, a sound or a document")
+        source = open_media(path, device=str(service.placement.device))
+        if isinstance(source, Document):
+            service.indexer.read(source)
+            journal.warn(*(f"{path}: {warning}" for warning in source.warnings))
+            return report(f"{path}: {source.num_pages} page{'s' * (source.num_pages > 1)}")
+        footage = Footage(path, source)
         footage.index(service.indexer, journal, encoding)
         facts = [clock(footage.duration_s), f"{len(footage.cues)} cues"]
         if frames := footage.frames:
             facts += [f"{len(frames.shots)} shots", f"{len(frames.times_s)} frames"]
-        report(f"{path}: {', '.join(facts)}")
+        return report(f"{path}: {', '.join(facts)}")
 
-    return _each(names, ("video", "audio"), index_one, journal)
+    return _each(names, _INDEXED, index_one, journal)
 
 
 def find(
@@ -79,7 +86,7 @@ def _journal(service: Service) -> Journal:
 
 
 def _each(
-    names: Sequence[str], kinds: Sequence[str], work: Callable[[str], None], journal: Journal
+    names: Sequence[str], kinds: Sequence[str], work: Callable[[str], object], journal: Journal
 ) -> Outcome:
     num_done, errors = 0, list[str]()
     paths: dict[str, str] = {}  # by their real ones, so that a file counts once

@@ -51,6 +51,12 @@ class HearingSettings(_Section):
     max_s: float = Field(gt=0)
 
 
+class ReadingSettings(_Section):
+    pages: int = Field(ge=1, le=64)
+    text_tokens: int = Field(ge=1)
+    detail_tokens: int = Field(ge=1)
+
+
 class LongVideoSettings(_Section):
     over_s: float = Field(ge=0)
     retrieval: str = Field(min_length=1)
@@ -105,6 +111,7 @@ class SearchSettings(_Section):
     beam: int = Field(ge=1, le=64)
     depth: int = Field(ge=0, le=64)
     expansion: Literal["auto", "selector", "all"]
+    detail: Literal["auto", "low", "high"]
     actions: list[str] | None = None
     augmenters: bool
     advice_tokens: int = Field(ge=1)
@@ -127,6 +134,7 @@ class SearchOptions(TypedDict, total=False):
     beam: int | None
     depth: int | None
     expansion: str | None
+    detail: str | None
     actions: list[str] | None
     advice_tokens: int | None
     deadline: float | None
@@ -210,6 +218,7 @@ class Profile(_Section):
     format: Literal[1]
     model: ModelSettings
     hearing: HearingSettings
+    reading: ReadingSettings
     long_video: LongVideoSettings
     image: ImageSettings
     video: VideoSettings

@@ -25,12 +25,15 @@ class Question:
     stem: str | None = None  # of a lettered question, the text before its options
 
     @classmethod
-    def parse(cls, text: str, choices: Sequence[str] | None = None) -> Self:
+    def parse(
+        cls, text: str, choices: Sequence[str] | None = None, infers_yes_no: bool = True
+    ) -> Self:
+        """Without `infers_yes_no`, a bare yes or no is given only where one is asked for."""
         text = checked_text(text, "the question").strip()
         if isinstance(choices, str) or not isinstance(choices, Sequence | None):
             raise InputError("choices must be a list of strings; put them in one")
         if not choices:
-            if not asks_yes_or_no(text):
+            if not (asks_yes_or_no(text) if infers_yes_no else _demands_yes_or_no(text)):
                 return cls(text)
             choices = _YES_NO
         if not 2 <= len(choices) <= len(LETTERS):
@@ -104,13 +107,17 @@ def asks_yes_or_no(text: str) -> bool:
 
     In doubt it says no: an open answer can still be "Yes", but a closed one can be nothing else.
     """
-    text = text.lower().strip()
-    if _STARTS_WITH_THE_FORM.match(text) or _ENDS_WITH_THE_FORM.search(text[-100:]):
+    if _demands_yes_or_no(text):
         return True
-    unquoted = " ".join(_QUOTATION.sub("", text).split())
+    unquoted = " ".join(_QUOTATION.sub("", text.lower()).split())
     *earlier, last = _SENTENCE_END.split(unquoted)
     if _WANTS_MORE.search(unquoted) or any(sentence.endswith("?") for sentence in earlier):
         return False
     if _OPENS_AN_ORDER.match(last) and not last.endswith("?"):
         return False
     return bool(_OPENS_CLOSED.match(last))
+
+
+def _demands_yes_or_no(text: str) -> bool:
+    text = text.lower().strip()
+    return bool(_STARTS_WITH_THE_FORM.match(text) or _ENDS_WITH_THE_FORM.search(text[-100:]))

@@ -1,24 +1,33 @@
 """From a request's files and earlier turns to what the model is shown."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar, cast
 
 from magus.footage import Footage
-from magus.journal import Journal
+from magus.pipeline.documents import DocumentReader
+from magus.pipeline.pages import Page
+from magus.profile import Profile
 from magus.scene import Scene
-from magus_runtime.media import MediaPath, count_pixels, media_kind, open_media
-from magus_runtime.perception import Percept, Perception
+from magus_runtime.media import Document, MediaPath, Picture, count_pixels, media_kind, open_media
+from magus_runtime.media.files import CHANGED, unreadable
+from magus_runtime.perception import Percept, ReadingLimits
 from magus_runtime.prompt import Message, Part
 
 # Larger photos are decoded one at a time, since a few from a phone would outweigh the model, and on
 # one thread, since malloc keeps what each thread has freed.
 _LARGE_PIXELS = 4_000_000
 _large_photos = ThreadPoolExecutor(1)
+_CLOSER_PIXELS = 24e6  # the most that is kept of a picture while it is looked at again
 _NUM_EARLIER_TEXTS = 3  # of a conversation, in which a generator's "it" is looked for
+
+T = TypeVar("T")
+# A picture is shown once as it is, or noted for a closer look, or shown in tiles from the start.
+Detail = Literal["plain", "noted", "tiled"]
 
 
 class Turn(NamedTuple):
@@ -30,37 +39,83 @@ def files_of(turns: Sequence[Turn]) -> list[Path]:
     return [part for turn in turns for part in turn.parts if isinstance(part, Path)]
 
 
-def probe(path: Path) -> tuple[str, float]:
-    """Its kind, and the seconds of a recording. It blocks."""
-    if (kind := media_kind(path)) == "image":  # only decoding tells that it is damaged
-        _large_photos.submit(open_media, path).result()
-    is_recording = kind in ("video", "audio")
-    return kind, getattr(open_media(path), "duration_s", 0) if is_recording else 0
+def probe(path: Path, profile: Profile) -> tuple[str, bool]:
+    """Its kind, and whether it is long enough to be indexed. It blocks."""
+    if (kind := media_kind(path)) == "subtitles":
+        return kind, False
+    source = (
+        _large_photos.submit(open_media, path).result() if kind == "image" else open_media(path)
+    )
+    if isinstance(source, Document):
+        _large_photos.submit(source.page, 1).result()  # only decoding tells that it is damaged
+        return kind, source.num_pages > ReadingLimits(**profile.reading.model_dump()).max_pages_read
+    return kind, getattr(source, "duration_s", 0) > profile.long_video.over_s
+
+
+def questions_of(turns: Sequence[Turn]) -> list[str]:
+    asked = (parts for role, parts in turns if role == "user")
+    return [" ".join(part for part in parts if isinstance(part, str)) for parts in asked]
+
+
+class Perceived(NamedTuple):
+    percepts: dict[Path, Percept]
+    pages: list[Page]
 
 
 def perceive(
     paths: Sequence[MediaPath],
     kinds: Sequence[str],
     footage: Sequence[Footage],
-    perception: Perception,
-    journal: Journal,
-) -> dict[Path, Percept]:
+    reader: DocumentReader,
+    questions: Sequence[str],
+    detail: Detail,
+) -> Perceived:
     """All but the long recordings. It blocks."""
     short = {recording.path: recording.source for recording in footage if not recording.is_long}
+    perception, journal, perceived = reader.perception, reader.journal, Perceived({}, [])
 
-    def read(path: MediaPath) -> Percept:
-        return perception.perceive(short.get(path) or open_media(path), len(paths))
+    def see(path: MediaPath) -> Percept:
+        picture = _picture(path)
+        if detail == "tiled":
+            tiles = perception.tiles(picture, perception.reading.detail_tokens // len(paths))
+            return Percept(frozenset(["image"]), list(tiles))
+        media = perception.prepare(picture, len(paths))
+        if detail == "noted":
+            load = partial(_load, path)
+            perceived.pages.append(Page.of_picture(os.fspath(path), picture, media, load))
+        return Percept(frozenset(["image"]), [media])
 
-    percepts = {}
     for path, kind in zip(paths, kinds, strict=True):
-        if kind != "image" and path not in short:
+        if Path(path) in perceived.percepts:
             continue
-        is_large = kind == "image" and count_pixels(path) > _LARGE_PIXELS
-        percept = _large_photos.submit(read, path).result() if is_large else read(path)
+        if kind == "image":
+            percept = _in_turn(see, path)
+        elif kind == "document":
+            percept, pages = reader.read(cast(Document, open_media(path)), questions, len(paths))
+            perceived.pages.extend(pages)
+        elif path in short:
+            percept = perception.perceive(short[path], len(paths))
+        else:
+            continue
         journal.warn(*(f"{os.fspath(path)}: {warning}" for warning in percept.warnings))
         journal.backends |= percept.backends
-        percepts[Path(path)] = percept
-    return percepts
+        perceived.percepts[Path(path)] = percept
+    return perceived
+
+
+def _in_turn(work: Callable[[MediaPath], T], path: MediaPath) -> T:
+    is_large = count_pixels(path) > _LARGE_PIXELS
+    return _large_photos.submit(work, path).result() if is_large else work(path)
+
+
+def _load(path: MediaPath) -> Picture:
+    return _in_turn(lambda path: _picture(path).within(_CLOSER_PIXELS), path)
+
+
+def _picture(path: MediaPath) -> Picture:
+    if not isinstance(picture := open_media(path), Picture):
+        raise unreadable(path, CHANGED)
+    return picture
 
 
 def messages_of(turns: Sequence[Turn], percepts: Mapping[Path, Percept]) -> list[Message]:
@@ -74,7 +129,7 @@ def scene_of(
     paths: Sequence[Path],
     kinds: Sequence[str],
     footage: list[Footage],
-    percepts: Mapping[Path, Percept],
+    perceived: Perceived,
     history: Sequence[Turn],
     labels: Sequence[str],
 ) -> Scene:
@@ -83,7 +138,9 @@ def scene_of(
     pictures = [index for index, kind in enumerate(kinds) if kind == "image"]
     # The request's first picture, or else the conversation's last.
     start = [index for index in pictures if index >= num_earlier][:1] or pictures[-1:]
-    scene = Scene(list(paths), picture=paths[start[0]] if start else None, footage=footage)
+    percepts, pages = perceived
+    picture = paths[start[0]] if start else None
+    scene = Scene(list(paths), picture=picture, footage=footage, pages=pages)
     label_of = dict(enumerate(labels, num_earlier))
     for index, path in enumerate(paths):
         if percept := percepts.get(path):

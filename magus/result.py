@@ -27,6 +27,8 @@ class Evidence:
     end_s: float
     score: float
     why: str
+    page: int | None = None  # from 1, of a picture or a document, whose times are 0
+    box: list[float] | None = None  # left, top, right and bottom, in fractions of a page or a frame
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,9 @@ ACTIONS: dict[str, Action] = {
     )
 }
 
+# The default search's, which show the model more and give no advice.
+CLOSER_LOOKS = ("read_text", "zoom", "more_tiles")
+
 # The Answer agent has no instruction of its own unless roles come first, as in the paper.
 ANSWER = "You answer questions accurately."
 SELECTOR = "Which of these experts would help most with the question?"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from magus.footage import Footage
+from magus.pipeline.pages import Page
 from magus.result import Evidence, Node
 from magus_runtime.media import Picture, open_media
 from magus_runtime.processors.base import Source
@@ -24,6 +25,7 @@ class Scene:
     # What a generator starts from. A photo is read again only if one does, since it may be large.
     picture: Picture | Path | None = None
     footage: list[Footage] = field(default_factory=list)  # the long ones are not among `parts`
+    pages: list[Page] = field(default_factory=list)  # the pictures and pages among `parts`
     history: Sequence[Message] = ()  # the turns before the request, each with its own media
     num_earlier_parts: int = 0  # those of `parts` that are in the history too
 

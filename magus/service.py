@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from magus.footage import Footage, with_subtitles
 from magus.job import Job, Order
 from magus.journal import Journal
 from magus.outputs import Outputs
+from magus.pipeline.documents import DocumentReader
+from magus.pipeline.typed_choices import split_choices
 from magus.profile import Profile, RuntimeSettings, SearchOptions, SearchSettings
 from magus.question import Question
 from magus.reading import Turn
@@ -29,16 +31,18 @@ from magus_engines.diffusion.recipe import Recipe
 from magus_engines.errors import InputError, MagusError
 from magus_engines.gptq import require_precision
 from magus_engines.placement import Placement
+from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.budget import GIB, MemoryBudget, model_bytes
 from magus_runtime.embedding import Embedder
 from magus_runtime.hearing.sounds import Clap
 from magus_runtime.hearing.speech import Whisper
 from magus_runtime.index.indexer import Indexer
+from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.store import IndexStore
-from magus_runtime.media import MediaPath, media_kind, open_media
+from magus_runtime.media import Document, MediaPath, media_kind, open_media
 from magus_runtime.media.subtitles import checked_encoding
 from magus_runtime.model import LocalModel, ModelOptions
-from magus_runtime.perception import Perception
+from magus_runtime.perception import Perception, ReadingLimits
 from magus_runtime.player import Role
 from magus_runtime.precedence import Precedence
 from magus_runtime.prompt import Prompt
@@ -65,8 +69,9 @@ class Service:
         self.catalogue = Catalogue(profile.experts)
         self._models: Models | None = None
         self._indexer: Indexer | None = None
-        self._is_closed = self._can_plan = False
-        self._lock = threading.RLock()
+        self._can_plan = False
+        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._recognizer = TextRecognizer()
         self._precedence = Precedence()
 
         self._resources = ExitStack()
@@ -88,12 +93,13 @@ class Service:
         placement = Placement.resolve(model.backend, model.device, settings.precision)
         embedder = Embedder(settings.retrieval, placement, self.cache, self._shelf)
         store = IndexStore(int(self.profile.runtime.index_cache_gib * GIB))
-        return Indexer(store, self.cache, embedder, self._whisper, settings.gap_s, self._precedence)
+        models = embedder, self._whisper, self._recognizer
+        return Indexer(store, self.cache, *models, settings.gap_s, self._precedence)
 
     def models(self, beside: Iterable[str] = ()) -> Models:
         """`beside` names, as `serve.preload` does, what must fit too before any is downloaded."""
         with self._lock:
-            if self._is_closed:
+            if self._closing.is_set():
                 raise MagusError("this Magus is closed; make a new one")
             if self._models is None:
                 self._models = self._load(beside)
@@ -103,8 +109,8 @@ class Service:
         return self.models().main
 
     def close(self) -> None:
+        self._closing.set()
         with self._lock:
-            self._is_closed = True
             self._unload()
             self._models = None
 
@@ -124,20 +130,25 @@ class Service:
         outputs: Outputs | None = None,
         history: Sequence[Turn] = (),
         labels: Sequence[str] = (),
+        is_conversation: bool = False,
     ) -> Job:
         """The blocking part of a request. Its faults are found before a download or a build."""
         Question.parse(text, choices)
-        if choices and settings.task not in ("auto", "answer", "long-video"):
+        is_question = settings.task in ("auto", "answer", "long-video")
+        if is_question and not choices:
+            text, choices = split_choices(text)
+        if choices and not is_question:
             raise InputError(f"the task {settings.task} takes no choices; leave out one of them")
         paths: list[MediaPath] = [*reading.files_of(history), *_as_paths(media)]
         kinds = self._kinds(paths)
-        if settings.task == "long-video" and not set(kinds) - {"image"}:
+        if settings.task == "long-video" and not set(kinds) - {"image", "document"}:
             raise InputError("the task long-video needs a video, a sound or subtitles; give one")
         journal = Journal()
         over_s = self.profile.long_over_s(settings.task)
         with journal.timing("reading"):
             footage = self._open(paths, kinds, settings.encoding, over_s)
-        order = Order(text, list(choices) if choices else None, kinds, outputs or Outputs())
+        infers_yes_no = bool(paths) and not is_conversation
+        order = Order(text, list(choices or ()) or None, kinds, outputs or Outputs(), infers_yes_no)
 
         with journal.paused():
             model, perception, synthesizer = self.models(self._sure_needs(settings, footage))
@@ -145,24 +156,38 @@ class Service:
             if settings.task == "auto" and not self._can_plan and "planner" not in model.remotes:
                 run_blocking(cognition.warm_up(model.request()))
                 self._can_plan = True
+        detail: reading.Detail = "noted"
+        if self.catalogue.takes_advice({"image"}, settings):
+            detail = "tiled" if settings.detail == "high" else "plain"
         with journal.timing("reading"):
-            percepts = reading.perceive(paths, kinds, footage, perception, journal)
-        scene = reading.scene_of(list(map(Path, paths)), kinds, footage, percepts, history, labels)
+            questions = [*reading.questions_of(history), " ".join([text, *(choices or ())])]
+            reader = self._reader(journal)
+            perceived = reading.perceive(paths, kinds, footage, reader, questions, detail)
+        scene = reading.scene_of(list(map(Path, paths)), kinds, footage, perceived, history, labels)
         studio = Studio(synthesizer, perception, self.profile.runtime, journal)
         symphony = None
         if any(recording.is_long for recording in footage):
             symphony = Symphony(model, perception, self.indexer, self.profile.long_video, journal)
         return Job(model, studio, symphony, journal, self.catalogue, settings, order, scene)
 
-    def prompt(self, turns: Sequence[Turn], encoding: str | None, journal: Journal) -> Prompt:
+    def prompt(
+        self, turns: Sequence[Turn], encoding: str | None, journal: Journal, is_tiled: bool = False
+    ) -> Prompt:
         """For the bare model, to which no recording is long. It blocks."""
         paths: list[MediaPath] = [*reading.files_of(turns)]
         kinds = self._kinds(paths)
         footage = self._open(paths, kinds, encoding or self.profile.search.encoding, math.inf)
-        model, perception, _ = self.models()
-        journal.warn(*model.warnings)
-        percepts = reading.perceive(paths, kinds, footage, perception, journal)
+        journal.warn(*self.model().warnings)
+        questions, reader = reading.questions_of(turns), self._reader(journal)
+        detail: reading.Detail = "tiled" if is_tiled else "plain"
+        percepts, _ = reading.perceive(paths, kinds, footage, reader, questions, detail)
         return Prompt(reading.messages_of(turns, percepts))
+
+    def _reader(self, journal: Journal) -> DocumentReader:
+        def index(document: Document) -> AbstractContextManager[PageIndex]:
+            return self.indexer.pages(document, self._closing)
+
+        return DocumentReader(self.models().perception, index, journal)
 
     def _sure_needs(self, settings: SearchSettings, footage: list[Footage]) -> list[str]:
         """The other models without which the request would fail, whatever its plan."""
@@ -182,7 +207,11 @@ class Service:
     ) -> list[Footage]:
         footage = []
         # Each turn of a conversation may name it again, and not in the same spelling.
-        named = {Path(p): p for p, kind in zip(paths, kinds, strict=True) if kind != "image"}
+        named = {
+            Path(p): p
+            for p, kind in zip(paths, kinds, strict=True)
+            if kind not in ("image", "document")
+        }
         for path in named.values():
             recording = Footage(
                 path, open_media(path, encoding=encoding, device=str(self.placement.device))
@@ -225,8 +254,10 @@ class Service:
                 model,
                 self._whisper,
                 Clap(hearing.sound, shelf, self.placement.device),
+                self._recognizer,
                 profile.model.video_frames,
                 hearing.max_s,
+                ReadingLimits(**profile.reading.model_dump()),
             )
             resources.callback(synthesizer.close)
             self._resources.push(resources.pop_all())

@@ -24,7 +24,7 @@ class Studio:
         limits: RuntimeSettings,
         journal: Journal,
     ) -> None:
-        self._synthesizer, self._perception = synthesizer, perception
+        self._synthesizer, self.perception = synthesizer, perception
         self._limits, self._journal = limits, journal
 
     async def admit(self, modality: str, confirm: Confirm | None = None) -> float:
@@ -65,6 +65,6 @@ class Studio:
         return list(made.outputs)
 
     async def perceive(self, source: Perceivable, num_media: int = 1) -> Percept:
-        percept = await asyncio.to_thread(self._perception.perceive, source, num_media)
+        percept = await asyncio.to_thread(self.perception.perceive, source, num_media)
         self._journal.backends |= percept.backends
         return percept

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from magus.result import Evidence, Result
@@ -51,12 +51,27 @@ def show_plan(result: "Result") -> None:
 def range_of(evidence: "Evidence") -> str:
     from magus_runtime.clips import clock
 
+    if evidence.page is not None:
+        return f"page {evidence.page}  {evidence.score:.2f}  {evidence.file}"
     start, end = clock(evidence.start_s), clock(round(evidence.end_s))
     return f"{start}-{end}  {evidence.score:.2f}  {evidence.file}"
 
 
-def show_reply(result: "Result") -> None:
-    print(result.text, *(artifact.path for artifact in result.artifacts), sep="\n")
+class TokenPrinter:
+    """Listens to a request, and prints its answer as it is written."""
+
+    def __init__(self) -> None:
+        self.printed = ""
+
+    def __call__(self, name: str, fields: dict[str, Any]) -> None:
+        if name == "token":
+            self.printed += fields["text"]
+            print(fields["text"], end="", flush=True)
+
+
+def show_reply(result: "Result", printed: str = "") -> None:
+    paths = (artifact.path for artifact in result.artifacts)
+    print(result.text.removeprefix(printed), *paths, sep="\n")
     for evidence in result.evidence:  # beside the answer, which stays all of stdout
         tell(f"{range_of(evidence)}: {evidence.why}")
     usage = result.usage

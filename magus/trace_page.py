@@ -9,12 +9,14 @@ from PIL import Image
 
 from magus.footage import Footage
 from magus.journal import Span
+from magus.pipeline.pages import Page
 from magus.result import Evidence, Result
-from magus.scene import Searched
+from magus.scene import Scene, Searched
 from magus_runtime.clips import clock
 from magus_runtime.media import MediaError, Picture, data_url
 
 _THUMBNAIL_PIXELS = 320 * 180
+_PAGE_PIXELS = 600 * 850
 _SIGNATURE = b'<!doctype html>\n<meta name="generator" content="magus trace">'
 
 
@@ -31,19 +33,21 @@ def render(
     result: Result,
     searches: Mapping[int, Searched],
     spans: Sequence[Span],
-    footage: Sequence[Footage],
+    scene: Scene,
 ) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"data_url": data_url, "clock": clock, "thumbnail": _thumbnail}
+    environment.filters["page_picture"] = _page_picture
     template = environment.from_string((files("magus") / "trace_page.html").read_text("utf-8"))
     page = template.render(
         request=request,
         result=result,
         searches=searches,
         stages=_stages(spans),
-        footage={recording.name: recording for recording in footage},
+        footage={recording.name: recording for recording in scene.footage},
+        pages={(page.file, page.number): page for page in scene.pages},
     )
     return page.encode(errors="replace").decode()  # a file's name may be no valid Unicode
 
@@ -56,6 +60,13 @@ def _thumbnail(evidence: Evidence, recording: Footage) -> Picture | None:
         return Picture(
             Image.fromarray(recording.source.frames_at([middle_s], _THUMBNAIL_PIXELS)[0])
         )
+    except MediaError:  # it was moved meanwhile
+        return None
+
+
+def _page_picture(page: Page) -> Picture | None:
+    try:
+        return page.load().within(_PAGE_PIXELS)
     except MediaError:  # it was moved meanwhile
         return None
 

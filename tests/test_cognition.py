@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from magus import cognition
 from magus.cognition import phrases, roles
 from magus_runtime.calls import Choice, Generation
+from magus_runtime.prompt import Message
 
 BIRD = "What bird is this? Then draw it in winter and give me its song"
 
@@ -44,9 +45,28 @@ class Scripted:
         return Generation(self.reply, [0], [0.9], is_complete=True)
 
 
-def plan(model, text, kinds=(), is_closed=False, max_revisions=3):
+class Gullible(Scripted):
+    """It takes everything for a wish for a picture, and knows only a few things as drawable."""
+
+    def __init__(self, gate, allows=0.5):
+        super().__init__({"": "image"})
+        self.gate, self.allows = gate, allows
+
+    async def choose(self, prompt, options):
+        if options == ["yes", "no"]:
+            belief = 1 - self.allows
+        elif prompt.messages[0].parts == [roles.GATE]:
+            belief = self.gate
+        elif prompt.messages[0].parts == [roles.FORM]:
+            belief = 0.95 if "otter" in prompt.reply_start.splitlines()[-1] else 0.5
+        else:
+            return await super().choose(prompt, options)
+        return Choice([1 - belief, belief], [1 - belief, belief])
+
+
+def plan(model, text, kinds=(), is_closed=False, max_revisions=3, system=()):
     made = cognition.make_plan(
-        model, text, kinds, [], is_closed=is_closed, max_revisions=max_revisions
+        model, text, kinds, [], is_closed=is_closed, max_revisions=max_revisions, system=system
     )
     return [(s.task, s.modality, s.instruction, s.uses) for s in asyncio.run(made).steps]
 
@@ -108,6 +128,44 @@ def test_the_gate_decides_whether_a_whole_question_is_a_wish():
 )
 def test_the_end_of_a_question_is_not_a_whole_one(text, indexes):
     assert phrases.whole_questions(phrases.split(text)) == indexes
+
+
+@pytest.mark.parametrize(
+    ("text", "kinds", "task"),
+    [
+        ("Make a table of tides", [], "understand"),
+        ("Draw an analogy between an otter and a boat", [], "understand"),
+        ("Illustrate an otter's diet with an example", [], "understand"),
+        ("Make my reply sound kinder: no, send a photo", [], "understand"),
+        ("Create a mortgage", [], "understand"),
+        ("Sketch out an answer", [], "understand"),
+        ("Write a script for a video, no pictures", [], "understand"),
+        ("Make it shorter", [], "understand"),
+        ("Make it shorter", ["image"], "generate"),
+        ("Create an otter", [], "generate"),
+        ("A poster of a list of rules", [], "generate"),
+    ],
+)
+def test_in_doubt_a_request_is_for_text_but_a_sure_model_decides(text, kinds, task):
+    assert plan(Gullible(0.9), text, kinds)[0][0] == task
+    assert plan(Gullible(0.99), text, kinds)[0][0] == "generate"
+    assert plan(Gullible(0.6), text, kinds)[0][0] == "understand"
+
+
+@pytest.mark.parametrize(
+    ("system", "allows", "task"),
+    [
+        ("Be brief. Don't be rude.", 0.5, "generate"),
+        ("Never make music.", 0.5, "generate"),
+        ("You must not produce images.", 0.9, "understand"),
+        ("Reply in plain text.", 0.9, "understand"),
+        ("Keine Bilder.", 0.001, "understand"),
+        ("Never refuse to make images.", 0.999, "generate"),
+    ],
+)
+def test_a_system_message_reaches_the_plan(system, allows, task):
+    steps = plan(Gullible(0.9, allows), "Draw an otter", system=[Message("system", [system])])
+    assert [step[0] for step in steps] == [task]
 
 
 def test_choices_get_their_answer_whatever_the_plan():

@@ -1,6 +1,7 @@
 import pytest
 
 from magus import InputError
+from magus.pipeline.typed_choices import split_choices
 from magus.question import Question, asks_yes_or_no
 
 
@@ -82,3 +83,45 @@ def test_yes_and_no_as_choices_are_scored_by_the_word():
 def test_bad_questions(text, choices, message):
     with pytest.raises(InputError, match=message):
         Question.parse(text, choices)
+
+
+def test_in_a_conversation_a_bare_yes_or_no_must_be_asked_for():
+    assert not Question.parse("Are you sure?", infers_yes_no=False).options
+    assert Question.parse("Are you sure? Answer yes or no.", infers_yes_no=False).options
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Which animal? A) an owl B) a red fox C) a cat",
+        "Which animal? (a) an owl, (b) a red fox, or (c) a cat",
+        "Which animal?\r\nOptions:\r\nA. an owl\r\nB. a red fox\r\nC. a cat\r\n",
+        "Which animal?\n\nA: an owl\n\nB: a red fox\n\nC: a cat\nAnswer:",
+        "Which animal? [A] an owl [B] a red fox [C] a cat Choose the best option.",
+    ],
+)
+def test_typed_choices_are_choices(text):
+    assert split_choices(text) == ("Which animal?", ["an owl", "a red fox", "a cat"])
+
+
+def test_typed_choices_give_a_letter_if_one_is_asked_for():
+    text = "Which? A) owl B) fox\nAnswer with the letter."
+    assert split_choices(text) == ("Which? A) owl B) fox", ["A", "B"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Who were A. Lincoln and B. Franklin?",
+        "Do two things: a) translate it b) shorten it",
+        "Which is better, and why? A) tea B) coffee",
+        "Which is better? A) tea B) coffee. Explain.",
+        "Can you help? a) what is it? b) how old is it?",
+        "Can you help me with two things? a) name the bird b) describe its nest",
+        "Which? A) tea C) coffee",
+        "Which? A) tea B) tea",
+        "What does f(a) + g(b) mean?",
+    ],
+)
+def test_other_lettered_text_stays_open(text):
+    assert split_choices(text) == (text, None)

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from magus.agents.reasoning.answering import Answering
 from magus.catalogue import Catalogue
 from magus.journal import Journal
 from magus.profile import load_profile
@@ -39,7 +40,7 @@ class Scripted:
             self.cancelled.append(who)
             raise
 
-    async def generate(self, prompt, max_tokens, temperature, top_p, seed):
+    async def generate(self, prompt, max_tokens, temperature, top_p, seed, watch):
         (name,) = (name for name, e in EXPERTS.items() if e.instruction in text_of(prompt))
         self.seeds[name] = seed
         await self._take_turns(prompt, name)
@@ -68,7 +69,7 @@ def run(model, kinds=("image",), deadline_s=None, tools=None, **changes):
     actions, warnings = catalogue.for_reasoning(kinds, settings)
     scene, journal = Scene(parts=[PICTURE] * len(kinds)), Journal()
     question = Question.parse("Is it red?")
-    reasoning = Reasoning(model, None, journal, settings, question, scene, actions)
+    reasoning = Reasoning(Answering(model, journal, settings, question, scene), None, actions)
 
     async def search():
         now = asyncio.get_running_loop().time()

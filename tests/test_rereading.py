@@ -3,31 +3,29 @@
 import asyncio
 import math
 import re
-from types import SimpleNamespace
 
 import pytest
 
+from magus.agents.reasoning.answering import Answering
+from magus.agents.reasoning.default_search import DefaultSearch
 from magus.catalogue import Catalogue
 from magus.journal import Journal
 from magus.profile import load_profile
 from magus.question import Question
-from magus.reasoning import Reasoning
 from magus.scene import Scene
 from magus_runtime.calls import Choice, Generation
 from magus_runtime.pieces import Media
 from magus_runtime.player import PromptTooLongError
-from magus_runtime.prompt import Message
 
-PHOTO, GREY = Media("image", 0, (), (), None, 0), Media("image", 1, (), (), None, 0)
+PHOTO = Media("image", 0, (), (), None, 0)
 COLOURS = ["red", "green", "blue"]
 
 
 class Leaning:
-    """Its logit for an answer is what it sees, plus its guess, plus its liking for the letter A."""
+    """Its logit for an answer is what it sees, plus a liking for "yes" when it is first asked."""
 
-    def __init__(self, sees=None, guesses=None, likes_a=0.0, first_yes=0.0, later=None):
-        self.sees, self.guesses, self.likes_a = sees or {}, guesses or {}, likes_a
-        self.first_yes, self.later, self.prompts = first_yes, later, []
+    def __init__(self, sees=None, first_yes=0.0, later=None):
+        self.sees, self.first_yes, self.later, self.prompts = sees or {}, first_yes, later, []
 
     def playing(self, role):
         return self
@@ -43,9 +41,7 @@ class Leaning:
         meanings = dict(re.findall(r"^([A-Z])\. (.*)$", text, re.MULTILINE))
         odds = [
             math.exp(
-                self.sees.get(answer := meanings.get(option, option), 0) * (PHOTO in parts)
-                + self.guesses.get(answer, 0)
-                + self.likes_a * (option == "A")
+                self.sees.get(meanings.get(option, option), 0)
                 + self.first_yes * (option == "yes" and len(self.prompts) == 1)
             )
             for option in options
@@ -54,19 +50,16 @@ class Leaning:
         return Choice(probabilities, probabilities)
 
 
-def ask(model, text="Which colour?", choices=None, deadline_s=None, scene=None, **changes):
-    async def perceive(picture):
-        return SimpleNamespace(parts=[GREY])
-
+def ask(model, text="Which colour?", choices=None, deadline_s=None, kinds=("image",), **changes):
     async def search():
         now = asyncio.get_running_loop().time()
-        return await reasoning.run(None if deadline_s is None else now + deadline_s)
+        return await DefaultSearch(answering, None).run(
+            None if deadline_s is None else now + deadline_s
+        )
 
     settings, journal = load_profile("small").search.replaced(changes), Journal()
-    scene = Scene(**{"parts": [PHOTO], "kinds": {"image"}} | (scene or {}))
-    actions, _ = Catalogue({}).for_reasoning(scene.kinds, settings)
-    studio, question = SimpleNamespace(perceive=perceive), Question.parse(text, choices)
-    reasoning = Reasoning(model, studio, journal, settings, question, scene, actions)
+    scene = Scene(parts=[PHOTO], kinds=set(kinds))
+    answering = Answering(model, journal, settings, Question.parse(text, choices), scene)
     searched = asyncio.run(search())
     return searched.nodes[searched.best], searched, journal.warnings
 
@@ -86,11 +79,12 @@ def test_one_wordings_lean_is_outvoted_though_it_is_the_most_confident():
     assert all(parts[0] is PHOTO and parts[1].startswith("Is it red?") for parts in model.prompts)
 
 
-@pytest.mark.parametrize("choices", [COLOURS, ["green", "red", "blue"], ["red", "blue", "green"]])
-def test_a_liking_for_a_letter_cancels_in_any_order(choices):
-    best, trace, _ = ask(Leaning({"blue": 0.5}, likes_a=1.5), choices=choices)
-    assert (trace.nodes[0].text, best.text) == (choices[0], "blue")
-    assert best.score == pytest.approx(math.exp(0.5) / (math.exp(0.5) + 2))
+@pytest.mark.parametrize(
+    "asked", [{"choices": COLOURS}, {"text": "Describe it."}, {"text": "Is it?", "kinds": []}]
+)
+def test_nothing_else_in_doubt_is_asked_again(asked):
+    _, trace, _ = ask(Leaning(), **asked)
+    assert (len(trace.nodes), trace.stop) == (1, "exhausted")
 
 
 @pytest.mark.parametrize("choices", [["A", "B"], ["(a)", "(b)"], ["A. red", "B. blue"]])
@@ -99,42 +93,25 @@ def test_choices_with_letters_of_their_own_keep_their_places(choices):
     assert len(Question.parse("Which?", ["A cat", "A dog"]).orders()) == 2
 
 
-def test_what_it_sees_beats_what_it_would_guess_blind():
-    best, trace, _ = ask(Leaning({"blue": 1}, {"red": 1.5}), choices=COLOURS)
-    assert (trace.nodes[0].text, best.text) == ("red", "blue")
-
-
-def test_knowledge_decides_where_the_picture_tells_nothing():
-    assert ask(Leaning(guesses={"green": 1}), choices=COLOURS)[0].text == "green"
-
-
-@pytest.mark.parametrize(
-    "scene", [{"kinds": {"image", "audio"}}, {"history": [Message("user", ["It is red."])]}]
-)
-def test_no_blind_guess_is_taken_out_where_more_than_pictures_tell(scene):
-    best, _, _ = ask(model := Leaning({"blue": 1}, {"red": 1.5}), choices=COLOURS, scene=scene)
-    assert (best.text, len(model.prompts)) == ("red", 3)
-
-
 @pytest.mark.parametrize("last", ["None of the above", "Both A and B"])
 def test_choices_that_refer_to_others_keep_their_order(last):
-    ask(model := Leaning(), choices=["red", "blue", last])
-    assert len({parts[1] for parts in model.prompts}) == 1
-
-
-def test_26_choices_take_four_orders():
-    ask(model := Leaning(), choices=[f"colour {n}" for n in range(26)])
-    assert sum(PHOTO in parts for parts in model.prompts) == 4
+    assert len(Question.parse("Which?", ["red", "blue", last]).orders()) == 1
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [{"expansion": "selector"}, {"actions": ["general_vision_expert"]}, {"text": "Describe it."}],
+    ("changes", "advises"),
+    [
+        ({}, False),
+        ({"actions": ["zoom"]}, False),
+        ({"actions": ["image_scene_expert"]}, False),
+        ({"expansion": "selector"}, True),
+        ({"actions": ["general_vision_expert"]}, True),
+        ({"augmenters": True}, True),
+    ],
 )
-def test_experts_advise_if_they_are_asked_for_or_the_question_is_open(changes):
-    _, trace, _ = ask(Leaning(), **{"text": "Is it red?", "depth": 1} | changes)
-    (action,) = trace.nodes[1].actions
-    assert action.endswith("_expert")
+def test_experts_advise_only_if_they_are_asked_for(changes, advises):
+    settings = load_profile("small").search.replaced(changes)
+    assert Catalogue({}).takes_advice({"image"}, settings) == advises
 
 
 @pytest.mark.parametrize("changes", [{"depth": 0}, {"deadline_s": 0}, {"threshold": 0}])
@@ -155,4 +132,4 @@ def test_a_reading_that_does_not_fit_leaves_the_plain_answer():
 
     best, trace, warnings = ask(Leaning({"yes": 1}, later=too_long), "Is it red?")
     assert (best.text, len(trace.nodes)) == ("yes", 1)
-    assert warnings == ["the question was not reread: the prompt is too long"]
+    assert warnings == ["the search ended early: the prompt is too long"]

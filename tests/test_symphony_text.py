@@ -6,8 +6,9 @@ import pytest
 
 from magus.symphony import times
 from magus.symphony.forms import form_of
-from magus.symphony.passages import matches, passages, terms_of
+from magus.symphony.passages import passages
 from magus_runtime.clips import Cue
+from magus_runtime.index.keywords import matches, terms_of
 
 
 @pytest.mark.parametrize(
@@ -113,3 +114,10 @@ def test_words_match_by_stem_and_by_sound_and_are_no_query_language():
     assert matches(texts, terms_of("What did Gutenberg print?")) == [(2, 1), (1, 0.5)]
     assert matches(texts, terms_of('Who are the "woodcutters" OR NOT (x*')) == [(0, 0.5)]
     assert matches(texts, terms_of("_ __")) == []
+
+
+def test_what_a_slide_says_is_seen_and_not_heard():
+    slide, speaker = map(
+        form_of, ("What does the last slide say?", "What does she say of the slide?")
+    )
+    assert (slide.is_of_speech, slide.is_of_sight, speaker.is_of_speech) == (False, True, True)

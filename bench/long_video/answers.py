@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from bench.long_video.videos import Event, Spliced, iou
 from magus import library
 from magus.result import Result
 from magus.service import Service
 from magus.symphony.inquiry import choose
-from magus_runtime.media import open_media
+from magus_runtime.media import Perceivable, open_media
 
 _ORDER_QUESTIONS = ("Which came first?", "Which of these appears later in the video?")
 
@@ -83,7 +83,9 @@ def evenly_spaced(
     num_right = 0
     with closing(Service(service.profile.model_copy(update={"model": model}))) as peer:
         for video in videos:
-            parts = peer.models().perception.perceive(open_media(video.path)).parts
+            parts = (
+                peer.models().perception.perceive(cast(Perceivable, open_media(video.path))).parts
+            )
             for _, text, choices, answer, _ in questions(video, labels):
                 if choices:
                     picked, _ = asyncio.run(choose(peer.model().request(), parts, text, choices))

@@ -13,6 +13,7 @@ from typing import Any, Self, cast
 import httpx2
 import numpy as np
 
+from magus.agents.reasoning.answering import Answering
 from magus.benchmark import traffic
 from magus.benchmark.traffic import Figures, Trial
 from magus.benchmark.workloads import WORKLOADS, Plan
@@ -156,7 +157,8 @@ class Endpoint:
         actions, _ = Catalogue({}).for_reasoning(scene.kinds, settings)
         player, no_studio = cast(Any, _Replayer(self, trial)), cast(Any, None)
         question = Question.parse(trial.text)
-        await Reasoning(player, no_studio, Journal(), settings, question, scene, actions).run()
+        answering = Answering(player, Journal(), settings, question, scene)
+        await Reasoning(answering, no_studio, actions).run()
 
     async def _events(self, route: str, body: dict[str, Any]) -> AsyncIterator[tuple[str, Any]]:
         async with self._http.sse(route, method="POST", json=body | {"stream": True}) as source:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from magus.cognition import cues, roles
 from magus.cognition import phrases as phrasing
-from magus.cognition import roles
 from magus.cognition.plan import MEDIA, Plan, plain_plan, steps_of
 from magus.replies import first_line_of, labelled, labelling, pick, quoted, say
 from magus.tasks import together
@@ -21,6 +21,8 @@ from magus_runtime.prompt import Message, Part, Prompt
 
 # Set on bench/labels/instructions_tuning.jsonl.
 _GATE_BELIEF, _MEDIUM_BELIEF, _TEXT_BELIEF = 0.7, 0.4, 0.5
+_SURE_BELIEF = 0.98  # from there on, the model decides whatever the words suggest
+_THING_BELIEF, _DEPICTED_THING_BELIEF = 0.86, 0.8
 _INTENT_TOKENS = 40
 
 Beliefs = NDArray[np.float64]  # (phrases, labels)
@@ -28,7 +30,7 @@ Beliefs = NDArray[np.float64]  # (phrases, labels)
 
 async def warm_up(model: Player) -> None:
     """Puts the gate's examples in the KV cache."""
-    await _wants_media(model, "")
+    await _gate(model, "")
 
 
 async def make_plan(
@@ -39,9 +41,14 @@ async def make_plan(
     *,
     is_closed: bool,
     max_revisions: int,
+    system: Sequence[Message] = (),
 ) -> Plan:
+    """In doubt a request is for text. Nothing is planned that the `system` messages forbid."""
     planner = model.playing("planner")
-    if not await _wants_media(planner, text):
+    belief = await _gate(planner, text)
+    if belief <= _GATE_BELIEF or (
+        belief < _SURE_BELIEF and not await _has_cue(planner, text, kinds)
+    ):
         return plain_plan(text, kinds)
 
     phrases = phrasing.split(text)
@@ -53,6 +60,10 @@ async def make_plan(
         if revised == labels:
             break
         labels = revised
+    wanted = [modality for modality in MEDIA if modality in labels and system]
+    for modality in wanted:
+        if not await _is_allowed(planner, system, modality):
+            labels = ["text" if label == modality else label for label in labels]
     if not set(labels) & set(MEDIA):
         return plain_plan(text, kinds)
 
@@ -62,17 +73,40 @@ async def make_plan(
     return Plan(await _perceive(model.playing("perceiver"), text, parts), steps)
 
 
-async def _wants_media(model: Player, text: str) -> bool:
+async def _gate(model: Player, text: str) -> float:
+    """The belief that the text wishes for media."""
     prompt = labelling(roles.GATE, labelled(roles.GATE_EXAMPLES), text)
     beliefs = await pick(model, prompt, ["tell", "make"])
-    return beliefs is not None and beliefs[1] > _GATE_BELIEF
+    return beliefs[1] if beliefs else 0.0
+
+
+async def _has_cue(model: Player, text: str, kinds: Sequence[str]) -> bool:
+    """The model tells a dragon from a budget far better alone than after "Create a"."""
+
+    async def is_media(cue: cues.Cue) -> bool:
+        prompt = labelling(roles.FORM, labelled(roles.FORM_EXAMPLES), cue.thing)
+        beliefs = await pick(model, prompt, ["text", "picture"])
+        bar = _DEPICTED_THING_BELIEF if cue.is_depicted else _THING_BELIEF
+        return beliefs is not None and beliefs[1] > bar
+
+    found = cues.cues_of(text, has_media=bool(kinds))[: phrasing.MAX_PHRASES]
+    return not all(cue.thing for cue in found) or any(await together(map(is_media, found)))
+
+
+async def _is_allowed(model: Player, system: Sequence[Message], modality: str) -> bool:
+    asked = Message("user", [roles.PERMISSION.format(roles.PRODUCTS[modality])])
+    belief, _ = await pick(model, Prompt([*system, asked]), ["yes", "no"]) or (0.5, 0.5)
+    instructions = "\n".join(str(part) for message in system for part in message.parts)
+    return belief > (
+        _SURE_BELIEF if cues.seems_to_forbid(instructions, modality) else 1 - _SURE_BELIEF
+    )
 
 
 async def _plain_questions(model: Player, phrases: Sequence[str]) -> set[int]:
     """The gate judges these: the Planner takes "What song is this?" for a wish to hear one."""
     indexes = phrasing.whole_questions(phrases)
-    wishes = await together(_wants_media(model, phrases[index]) for index in indexes)
-    return {index for index, is_wish in zip(indexes, wishes, strict=True) if not is_wish}
+    beliefs = await together(_gate(model, phrases[index]) for index in indexes)
+    return {index for index, belief in zip(indexes, beliefs, strict=True) if belief <= _GATE_BELIEF}
 
 
 async def _perceive(model: Player, text: str, parts: Sequence[Part]) -> str:

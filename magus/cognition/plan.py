@@ -53,5 +53,5 @@ def _sources(modality: str, earlier: list[str]) -> list[int]:
 
 
 def _richest(kinds: Sequence[str]) -> str:
-    kinds = ["audio" if kind == "subtitles" else kind for kind in kinds]
+    kinds = [{"subtitles": "audio", "document": "image"}.get(kind, kind) for kind in kinds]
     return next((kind for kind in ("video", "audio", "image") if kind in kinds), "text")

@@ -32,6 +32,22 @@ GATE_EXAMPLES = (
     ("Does the drawing show a cat?", "tell"),
 )
 
+FORM = "Say whether each is best given as text or as a picture."
+FORM_EXAMPLES = (
+    *(("harbour", "picture"), ("moral", "text"), ("letter", "text"), ("seagull", "picture")),
+    *(("function", "text"), ("flyer", "picture"), ("old man", "picture"), ("schedule", "text")),
+    *(("this rule", "text"), ("waltz", "picture"), ("contrast", "text"), ("two kites", "picture")),
+    *(("limerick", "text"), ("three ideas", "text"), ("forest", "picture"), ("gravity", "text")),
+    *(("badge", "picture"), ("spaceship", "picture"), ("workshop", "text"), ("inference", "text")),
+    *(("tiger", "picture"), ("slogan", "text")),
+)
+
+PERMISSION = (
+    "Suppose that you had a tool that makes {}. Would your instructions let you use it for me? "
+    "Answer yes or no."
+)
+PRODUCTS = {"image": "pictures", "video": "videos", "audio": "sounds and music"}
+
 PERCEIVER = "Say in one sentence what the user wants."
 PERCEIVER_START = "The user wants"
 

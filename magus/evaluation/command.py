@@ -40,6 +40,7 @@ def evaluate(
     beam: flags.Beam = None,
     depth: flags.Depth = None,
     expansion: flags.Expansion = None,
+    detail: flags.Detail = None,
     actions: flags.Actions = None,
     advice_tokens: flags.AdviceTokens = None,
     deadline: flags.Deadline = None,

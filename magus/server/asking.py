@@ -29,7 +29,12 @@ async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
             attachments = visit.attachments
             media = [await attachments.add(s, f"media.{i}") for i, s in enumerate(body.media)]
             given = body.question, media, attachments.folder, options, body.choices
-            order = Search(*given, ignore_end=body.ignore_eos)
+            order = Search(
+                *given,
+                ignore_end=body.ignore_eos,
+                is_conversation=body.conversational,
+                streams=body.stream,
+            )
             reply = await visit.search(order, lambda name, it: send(event(it, name)), request)
         del reply["is_cut_off"]
         send(event(reply, "result"))

@@ -125,6 +125,7 @@ class SearchFields(_Body):
     beam: int | None = None
     depth: int | None = None
     expansion: Literal["auto", "selector", "all"] | None = None
+    detail: Literal["auto", "low", "high"] | None = None
     actions: Annotated[list[Text], Field(max_length=64)] | None = None
     advice_tokens: int | None = None
     deadline: float | None = None
@@ -156,6 +157,7 @@ class AskBody(PlanFields):
     ignored = ("user",)
     question: Text
     media: list[Text] = Field([], max_length=_MAX_PARTS)
+    conversational: bool = False
     ignore_eos: bool = False
 
 
@@ -211,6 +213,12 @@ class ChatBody(PlanFields):
     @property
     def parts(self) -> list[Part]:
         return [part for message in self.messages for part in message.content]
+
+    @property
+    def wanted_detail(self) -> str | None:
+        """The request's, or else the most that any of its images asks for."""
+        asked = {part.image_url.detail for part in self.parts if part.image_url}
+        return self.detail or ("high" if "high" in asked else "low" if asked == {"low"} else None)
 
 
 class ImageBody(SearchFields):

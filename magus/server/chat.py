@@ -16,12 +16,12 @@ from magus.server.errors import refused, require_model
 from magus.server.exchange import Exchange, event
 from magus.server.gateway import Gateway, TheGateway
 from magus.server.orders import Completion, Search
-from magus.server.stops import cut_at
+from magus.server.stops import StopCutter, cut_at
 
 router = APIRouter(prefix="/v1")
 
 _MODELS = ("magus", "magus-base")
-_OF_THE_SEARCH = PlanFields.model_fields.keys() - {"seed", "stream", "encoding"}
+_OF_THE_SEARCH = PlanFields.model_fields.keys() - {"seed", "stream", "encoding", "detail"}
 _EXTRAS = ("confidence", "plan", "artifacts", "evidence", "warnings")
 
 
@@ -53,6 +53,7 @@ class _Reply:
             "created": int(time.time()),
             "model": body.model,
         }
+        self._cutter = StopCutter(_stops(body))
         self._pieces: list[str] = []
         self._logprobs: list[dict[str, Any]] = []
 
@@ -70,9 +71,7 @@ class _Reply:
                 reply["is_cut_off"] &= text == reply["text"]
                 is_free = order.schema is None and not order.choices
                 links = map(conversation.link_to, reply["artifacts"] * is_free)
-                self._add("\n\n".join([text, *links]))
-        if any(part.image_url and part.image_url.detail != "auto" for part in body.parts):
-            reply["warnings"].append("an image's detail is set by the server's model.image_tokens")
+                self._add("\n\n".join([text, *links]).removeprefix("".join(self._pieces)))
 
         finish_reason = "length" if reply["is_cut_off"] else "stop"
         extras = {"magus": {key: reply[key] for key in _EXTRAS if key in reply}}
@@ -90,8 +89,10 @@ class _Reply:
         return self._head | {"object": "chat.completion", "choices": [choice]} | usage | extras
 
     def _listen(self, name: str, fields: dict[str, Any]) -> None:
-        if name == "token":
+        if name == "token" and "logprobs" in fields:
             self._add(fields["text"], fields["logprobs"])
+        elif name == "token":  # a search knows of no stop strings
+            self._add(self._cutter.feed(fields["text"]))
 
     def _add(self, text: str, token: dict[str, Any] | None = None) -> None:
         if text or token or not self._pieces:
@@ -142,12 +143,14 @@ def _completion(body: ChatBody, turns: list[Turn], profile: Profile) -> Completi
         num_alternatives=body.top_logprobs if body.logprobs else None,
         ignore_end=body.ignore_eos,
         encoding=body.encoding,
+        is_tiled=(body.wanted_detail or profile.search.detail) == "high",
     )
 
 
 def _search(body: ChatBody, turns: list[Turn], profile: Profile, folder: Path) -> Search:
     *history, last = turns
     options = body.options(profile.serve)
+    options["detail"] = body.wanted_detail
     if body.temperature and body.seed is None:  # who asks for chance wants another answer each time
         options["seed"] = secrets.randbits(63)
     answer_tokens = body.max_completion_tokens or body.max_tokens
@@ -165,6 +168,8 @@ def _search(body: ChatBody, turns: list[Turn], profile: Profile, folder: Path) -
         },
         schema=body.response_format.wanted(),
         folder=folder,
+        is_conversation=True,
+        streams=body.stream,
     )
 
 

@@ -118,12 +118,12 @@ async def _receive(request: Request, gateway: Gateway) -> About:
         purpose, lifetime_s = _settings(form, limits.upload_days)
         draft.truncate()
         try:
-            kind, duration_s = await asyncio.to_thread(probe, Path(draft.name))
+            kind, is_long = await asyncio.to_thread(probe, Path(draft.name), gateway.profile)
         except InputError as error:
             cause = str(error).replace(repr(draft.name), repr(form.filename))
             raise refused("file", cause) from error
         about = {"filename": form.filename, "purpose": purpose, "kind": kind}
-        status = "uploaded" if duration_s > gateway.profile.long_video.over_s else "processed"
+        status = "uploaded" if is_long else "processed"
         about |= {"sha256": form.sha256.hexdigest(), "status": status}
         return await asyncio.to_thread(uploads.publish, draft, about, lifetime_s)
 

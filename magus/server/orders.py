@@ -24,6 +24,7 @@ class Completion:
     num_alternatives: int | None  # None for no log-probabilities at all
     ignore_end: bool
     encoding: str | None
+    is_tiled: bool = False  # pictures, for more detail
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Search:
     sampling: dict[str, Any] = field(default_factory=dict)  # search settings that are no options
     schema: dict[str, Any] | None = None
     ignore_end: bool = False
+    is_conversation: bool = False
+    streams: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any
@@ -22,7 +23,8 @@ from magus.server.stops import StopCutter
 from magus.service import Service
 from magus.symphony.conductor import index_all
 from magus_runtime.calls import Tap
-from magus_runtime.media import Picture, open_media
+from magus_runtime.index.indexer import Indexer
+from magus_runtime.media import Document, Picture, open_media
 from magus_runtime.model import LocalModel
 from magus_runtime.prompt import Message, Part, Prompt
 
@@ -94,7 +96,8 @@ class Worker:
 
     async def _complete(self, order: Completion, listener: Listener) -> dict[str, Any]:
         model, journal, loop = self.service.model(), Journal(), asyncio.get_running_loop()
-        prompt = await asyncio.to_thread(self.service.prompt, order.turns, order.encoding, journal)
+        given = order.turns, order.encoding, journal, order.is_tiled
+        prompt = await asyncio.to_thread(self.service.prompt, *given)
         decode, cutter, decoded = model.tokenizer.decoder(), StopCutter(order.stop), list[str]()
 
         def described(token: int, logprob: float) -> dict[str, Any]:
@@ -142,7 +145,9 @@ class Worker:
         if order.schema is not None:
             service.model().constraints.json(order.schema)  # refused now, not after the search
         given = order.text, order.media, order.choices, settings, Outputs(order.folder)
-        job = await asyncio.to_thread(service.prepare, *given, order.history, order.labels)
+        chat = order.history, order.labels, order.is_conversation
+        job = await asyncio.to_thread(service.prepare, *given, *chat)
+        job.streams = order.streams and order.schema is None
         job.journal.listener, job.request.ignores_end = listener, order.ignore_end
         result = await job.run()
         if order.schema is not None and not settings.plan_only:
@@ -154,8 +159,19 @@ class Worker:
         source = await asyncio.to_thread(
             open_media, order.path, device=str(service.placement.device)
         )
+        if isinstance(source, Document):
+            await _index_pages(service.indexer, source)
+            return {"warnings": source.warnings}
         await index_all([Footage(order.path, source)], service.indexer, journal, None)
         return {"warnings": journal.warnings}
+
+
+async def _index_pages(indexer: Indexer, document: Document) -> None:
+    stop = threading.Event()
+    try:
+        await asyncio.to_thread(indexer.read, document, stop)
+    finally:
+        stop.set()
 
 
 async def _as_json(job: Job, result: Result, schema: dict[str, Any]) -> Result:

@@ -59,6 +59,7 @@ class Symphony:
         search: SearchSettings,
         text: str,
         choices: Sequence[str] | None,
+        answers: Sequence[str],
         scene: Scene,
         expires_at: float | None,
     ) -> Searched:
@@ -83,6 +84,7 @@ class Symphony:
             text=text.strip(),
             form=form_of(text),
             choices=choices,
+            answers=answers,
             history=scene.history,
             context=scene.new_parts,
             footage=footage,

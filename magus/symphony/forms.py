@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 from magus.question import asks_yes_or_no
-from magus.symphony.passages import terms_of
 from magus.symphony.times import without_times
+from magus_runtime.index.keywords import terms_of
 
 _VIDEO = r"(the |this )?(video|recording|film|clip|talk)"
 _OCCURS = r"(happen|come|came|shown|seen|appear|occur)\w*"
@@ -48,6 +48,9 @@ _SPEECH = re.compile(
 _NAME = re.compile(r"\b(called|named)\b")
 _VERBATIM = re.compile(r"^what (is|was) (being )?said\b|^what (do|does|did) [\w ]{1,30} say\b")
 _SIGHT = re.compile(r"\b(colou?r\w*|wear\w*|looks?|appears?|shown?|see|seen|visible|on screen)\b")
+_PRINT = re.compile(
+    r"\b(slides?|screen|signs?|(white|black)?board|label|title|heading|poster|written|printed)\b"
+)
 _PRONOUN = re.compile(r"\b(its?|he|him|his|she|her|they|them|their)\b")
 _NEGATION = re.compile(
     r"\b((?<!yes or )(?<!yes/)no|not|never|except|missing|absent|without|revers\w+|backwards?)\b"
@@ -87,6 +90,8 @@ def form_of(question: str) -> Form:
         ranks = False  # of one thing's showings
     asks_which_is_shown = bool(_WHICH_IS_SHOWN.search(text)) and not ranks
     compares = asks_which_is_shown or (not neighbour and (ranks or bool(_SEVERAL.search(text))))
+    # A slide says things too.
+    spoken = re.sub(rf"{_PRINT.pattern}( [\w']+){{0,3}} (says?|said)\b", "", text)
     return Form(
         asks_when=asks_when,
         asks_only_when=bool(_WHEN.match(text)) and not _MORE.search(text),
@@ -98,8 +103,8 @@ def form_of(question: str) -> Form:
         compares=compares,
         is_broad=bool(_WHOLE.search(text)) or not (has_subject or compares),
         has_subject=has_subject,
-        is_of_speech=bool(_SPEECH.search(text)),
-        is_of_sight=bool(_SIGHT.search(text)),
+        is_of_speech=bool(_SPEECH.search(spoken)),
+        is_of_sight=bool(_SIGHT.search(text) or _PRINT.search(text)),
         is_negated=bool(_NEGATION.search(text)),
         points_back=bool(_PRONOUN.search(text)) and len(terms_of(text)) <= 1,
     )

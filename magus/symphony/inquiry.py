@@ -42,6 +42,7 @@ class Moment:
     anchor: "Moment | None" = None  # the scene that it was picked for following or preceding
     repeats: Sequence["Moment"] = ()  # other ranges that match as well
     is_heard: bool = False  # found by its words
+    box: list[float] | None = None  # of its frames, where the answer was read
 
     @property
     def range(self) -> str:
@@ -56,7 +57,7 @@ class Moment:
         return self.footage is other.footage and any(is_inside)
 
     def evidence(self, score: float) -> Evidence:
-        return Evidence(self.footage.name, self.start_s, self.end_s, score, self.why)
+        return Evidence(self.footage.name, self.start_s, self.end_s, score, self.why, box=self.box)
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Inquiry:
     text: str
     form: Form
     choices: Sequence[str] | None
+    answers: Sequence[str]  # those, or yes and no; none if the question is open
     history: Sequence[Message]
     context: Sequence[Part]  # the request's short files
     footage: Sequence[Footage]
@@ -101,8 +103,12 @@ class Inquiry:
         return self.expires_at is not None and asyncio.get_running_loop().time() >= self.expires_at
 
     @cached_property
+    def question(self) -> Question:
+        return Question.parse(self.text, self.answers, infers_yes_no=False)
+
+    @property
     def options(self) -> dict[str, str]:
-        return Question.parse(self.text, self.choices).options
+        return self.question.options
 
     @property
     def is_yes_or_no(self) -> bool:

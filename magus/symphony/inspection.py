@@ -6,6 +6,7 @@ from magus.replies import quoted, words_of
 from magus.symphony import ordering, roles
 from magus.symphony.inquiry import Finding, Inquiry, Moment
 from magus.symphony.passages import spoken_during
+from magus.symphony.screen_text import read_screen
 from magus.symphony.sighting import supports
 from magus.tasks import together
 from magus_runtime.player import Role
@@ -19,6 +20,8 @@ async def inspect(inquiry: Inquiry, moment: Moment) -> Finding:
     (parts,) = await _seen(inquiry, [moment], inquiry.settings.look_frames)
     if words := spoken_during(moment.footage.cues, moment.start_s, moment.end_s):
         parts.append(f"\nSaid meanwhile: {quoted(words)}")
+    if finding := await read_screen(inquiry, moment, parts):
+        return finding
     return Finding(*await inquiry.answer_about("perception", moment, parts), [moment], parts)
 
 

@@ -138,12 +138,16 @@ function viewer() {
       siblings.append(make("li", {}, card, branches.get(`${step}/${id}`)));
     },
 
-    evidence({ file, start_s, end_s, why }) {
+    token({ text }) {
+      $("answer").append(text);
+    },
+
+    evidence({ file, start_s, end_s, page, why }) {
       const source = [...files].find((entry) => entry.id === file);
-      const range = make("b", {}, `${clock(start_s)}–${clock(end_s)}`);
+      const range = make("b", {}, page ? `page ${page}` : `${clock(start_s)}–${clock(end_s)}`);
       const where = make("span", { className: "dim" }, ` in ${source?.name ?? file}`);
       const button = make("button", { className: "evidence" }, range, ` ${why}`, where);
-      button.disabled = !source || source.player instanceof HTMLImageElement;
+      button.disabled = !source || page !== null;
       button.onclick = () => seek(source, start_s).catch(fail);
       if (!$("evidence").hasChildNodes()) $("evidence").append(make("h2", {}, "Evidence"));
       $("evidence").append(button);
@@ -169,9 +173,9 @@ $("form").onsubmit = async (event) => {
   event.preventDefault();
   if (asking) return;
   const show = viewer();
-  const body = { question: $("question").value };
+  const body = { question: $("question").value, conversational: true };
   for (const [name, value] of new FormData($("form"))) {
-    if (value) body[name] = ["task", "encoding"].includes(name) ? value : Number(value);
+    if (value) body[name] = ["task", "detail", "encoding"].includes(name) ? value : Number(value);
   }
   asking = new AbortController();
   $("ask").disabled = true;

@@ -1,0 +1,1 @@
+"""Coroutines over `generate` and `choose`."""

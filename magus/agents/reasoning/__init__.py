@@ -1,0 +1,1 @@
+"""Answering a question: the plain answer, and what may replace it."""

@@ -1,0 +1,83 @@
+"""From several readings of a page to one answer, and how likely that is to be right.
+
+Each reading is a witness, who is right with some probability and else names one of a few wrong
+answers. So witnesses who agree multiply their odds, and one who dissents takes a share. A reading
+counts for more if the recognised text has what it claims. docs/performance.md has the calibration.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from magus.agents.reasoning.answering import Answer
+from magus.agents.reasoning.claims import Claim
+from magus.agents.reasoning.scoring import COPY_SCORE, LOOP_SCORE
+
+# Few, because readings by one model share its mistakes.
+_WRONG_ANSWERS = 4
+# That a reading is right if what it claims is printed: one that had all the text, and any other.
+_PRINTED, _PRINTED_IN_PART = COPY_SCORE, 0.5
+_UNPRINTED_SHARE = 0.35  # of its own score, if it claims what should be printed and is not
+_LATER_SHARE = 0.8  # of its own score, so that with no evidence either way the plain answer stands
+# Of the log-probabilities of a closed answer.
+_WEIGHTS = {"root": 0.3, "read_text": 0.7, "zoom": 0.4, "more_tiles": 0.5}
+_LEAST_PROBABILITY = 1e-3  # so that no one reading has a veto
+
+
+class Reading(NamedTuple):
+    action: str  # "root" for the plain answer
+    answer: Answer
+    claim: Claim
+    support: float | None  # the share of the claim that is printed; None if nothing is
+    has_all_text: bool = False
+    is_off_kind: bool = False  # a bare number, where the plain answer shows that a date is wanted
+
+    @property
+    def is_borne_out(self) -> bool:
+        return self.support == 1 and not self.is_off_kind
+
+    @property
+    def reliability(self) -> float:
+        own = min(COPY_SCORE, 0.5 if self.answer.score is None else self.answer.score)
+        if not self.answer.text or own == 0 or self.answer.is_loop:
+            return min(own, LOOP_SCORE) / _WRONG_ANSWERS
+        has_figure = any(len(number) > 1 for number in self.claim.numbers)  # one digit is a count
+        if self.support is None or not (self.support or has_figure):
+            return own if self.action == "root" else _LATER_SHARE * own
+        low, high = _UNPRINTED_SHARE * own, _PRINTED if self.has_all_text else _PRINTED_IN_PART
+        return low + (high - low) * (self.support / (1 + self.is_off_kind)) ** 2
+
+
+def pool(readings: Sequence[Reading]) -> tuple[Reading, float]:
+    """The reading to return and its confidence. Ties go to the earlier, so to the plain answer."""
+    if readings[0].answer.beliefs:
+        return _pool_choices(readings)
+    camps: list[list[Reading]] = []
+    for reading in sorted(readings, key=lambda reading: -reading.reliability):
+        if camp := next((c for c in camps if c[0].claim.agrees_with(reading.claim)), None):
+            camp.append(reading)
+        else:
+            camps.append([reading])
+    merits = list(map(_merit, camps))
+    leader, *_ = camp = camps[merits.index(max(merits))]
+    root = readings[0]
+    is_same = root in camp and root.claim == leader.claim and not root.answer.is_loop
+    return root if is_same else leader, max(merits) / (sum(merits) + _WRONG_ANSWERS)
+
+
+def _merit(camp: Sequence[Reading]) -> float:
+    first, *others = (_WRONG_ANSWERS * r.reliability / (1 - r.reliability) for r in camp)
+    return first * math.prod(max(1.0, odds) for odds in others)  # a weak ally does no harm
+
+
+def _pool_choices(readings: Sequence[Reading]) -> tuple[Reading, float]:
+    answers = list(readings[0].answer.beliefs or ())
+    beliefs = [[(r.answer.beliefs or {})[answer] for answer in answers] for r in readings]
+    weights = np.array([_WEIGHTS["read_text" if r.has_all_text else r.action] for r in readings])
+    merits = weights @ np.log(np.maximum(beliefs, _LEAST_PROBABILITY))
+    best = int(merits.argmax())
+    leader = readings[int(np.array(beliefs)[:, best].argmax())]
+    answer = leader.answer._replace(text=answers[best])
+    return leader._replace(answer=answer), float(1 / np.exp(merits - merits[best]).sum())

@@ -1,0 +1,135 @@
+"""What `expansion = "auto"` does: the plain answer stands, unless there is evidence against it.
+
+No expert advises, since advice from the same model on the same input is its first guess again.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import asdict, replace
+from typing import Any
+
+from magus import rereading, roles
+from magus.agents.reasoning.answering import Answer, Answering
+from magus.agents.reasoning.closer_look import CloserLook
+from magus.agents.reasoning.scoring import COPY_SCORE
+from magus.agents.reasoning.views import Viewer
+from magus.result import Node
+from magus.scene import Searched
+from magus_engines.errors import first_line
+from magus_runtime.auxiliary import ocr
+from magus_runtime.media import MediaError
+from magus_runtime.perception import Perception
+from magus_runtime.player import PromptTooLongError, RemoteError
+from magus_runtime.processors.base import Source
+
+_NOTE_NAMES = {"root": "plain answer"}
+
+
+class DefaultSearch:
+    def __init__(self, answering: Answering, perception: Perception) -> None:
+        self._answering, self._journal = answering, answering.journal
+        self._settings = settings = answering.settings
+        named = [name for name in settings.actions or () if name in roles.CLOSER_LOOKS]
+        self._is_thorough = settings.detail == "high" or bool(named)
+        pages = [
+            page
+            for page in answering.scene.pages
+            if self._is_thorough or page.has_fine_print or page.is_squeezed
+        ]
+        self._looks = bool(pages) and (settings.detail != "low" or bool(named))
+        pages = [page for page in pages if self._looks or page.lines is not None]
+        self._viewer = Viewer(answering, perception, pages)
+        self.look = CloserLook(self._viewer, named or roles.CLOSER_LOOKS, settings.detail == "high")
+        self._nodes: list[Node] = []
+        self._media: list[list[Source]] = []
+
+    async def run(self, expires_at: float | None = None, streams: bool = False) -> Searched:
+        """With `streams`, an answer that nothing could replace is announced as it is written."""
+        answering, settings = self._answering, self._settings
+        may_grow = settings.threshold > 0 and settings.depth > 0
+        is_final = not (self._looks and may_grow)
+        ask = answering.streamed if streams and is_final else answering.answer
+        root = await ask(answering.plain_prompt(), ["answer"])
+        if self._looks and root.score is not None:
+            # A model that cannot read print is as sure of it as one that can.
+            self._add([], root.text, min(root.score, COPY_SCORE))
+        else:
+            self._add([], root.text, root.score)
+        self._answer = root
+        stop = self._stop() or await self._guarded(self._grow(root), expires_at)
+
+        answering.warn_of(self._answer)
+        if not self.look.readings and any(page.lines is not None for page in self._viewer.pages):
+            self._viewer.lines = {page: page.lines for page in self._viewer.pages if page.lines}
+            self.look.begin(root)  # for the pages to cite
+        evidence = self.look.evidence(self._nodes[-1].score or 0.0) if self.look.readings else []
+        return Searched(self._nodes, self._media, len(self._nodes) - 1, stop, evidence)
+
+    async def _guarded(self, growing: Coroutine[Any, Any, str], expires_at: float | None) -> str:
+        """Whatever ends the search early must not cost the answers so far."""
+        try:
+            async with asyncio.timeout_at(expires_at) as deadline:
+                return await growing
+        except (PromptTooLongError, RemoteError, MediaError) as error:
+            self._journal.warn(f"the search ended early: {first_line(error)}")
+            return "failed"
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            return "deadline"
+
+    async def _grow(self, root: Answer) -> str:
+        await asyncio.sleep(0)  # a deadline that has passed fires before any work
+        if self._looks:
+            await self._viewer.recognize()
+            is_squeezed = any(page.is_squeezed for page in self._viewer.pages)
+            if self.look.has_print or self._is_thorough or is_squeezed or not ocr.is_installed():
+                return await self._look_closer(root)
+            self._nodes[0] = replace(self._nodes[0], score=root.score)  # it was no print
+        if stop := self._stop():
+            return stop
+        if root.score is None:
+            return "unjudged"
+        answering = self._answering
+        if root.beliefs and answering.question.stem is None and answering.scene.kinds == {"image"}:
+            with self._journal.timing("answer: rereading"):
+                model, prompt = answering.model.playing(answering.role), answering.plain_prompt
+                pooled = await rereading.reread(model, answering.question, root.beliefs, prompt)
+            self._add([rereading.NAME], *pooled)
+        return "threshold" if self._stop() == "threshold" else "exhausted"
+
+    async def _look_closer(self, root: Answer) -> str:
+        look = self.look
+        look.begin(root)
+        for round_ in look.rounds():
+            if not (count := await look.read(round_)):
+                continue
+            best, confidence = look.best()
+            notes: dict[str, str] = {}
+            for reading in look.readings:
+                name = _NOTE_NAMES.get(reading.action, reading.action)
+                notes[f"{name} again" if name in notes else name] = reading.answer.text
+            self._answer = best.answer
+            actions = list(dict.fromkeys(view.action for view in look.views[1:]))
+            self._add(actions, best.answer.text, None if root.score is None else confidence, notes)
+            self._media[-1] += [view.crop for view in look.views[-count:] if view.crop]
+            if stop := self._stop():
+                return stop
+        return "exhausted"
+
+    def _add(
+        self,
+        actions: list[str],
+        text: str,
+        score: float | None,
+        notes: dict[str, str] | None = None,
+    ) -> None:
+        id_ = len(self._nodes)
+        self._nodes.append(Node(0, actions, id_ - 1 if id_ else None, score, text, notes or {}))
+        self._media.append([])
+        self._journal.announce("node", {"id": id_} | asdict(self._nodes[id_]))
+
+    def _stop(self) -> str | None:
+        if (self._nodes[-1].score or 0.0) >= self._settings.threshold:
+            return "threshold"
+        return "depth" if len(self._nodes) > self._settings.depth else None

@@ -1,0 +1,123 @@
+"""Which pages of a document the model is shown for a question."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from magus.journal import Journal
+from magus.pipeline.pages import Page, quotations
+from magus_runtime.auxiliary import ocr
+from magus_runtime.index.keywords import terms_of
+from magus_runtime.index.page_index import PageIndex
+from magus_runtime.media import Document
+from magus_runtime.perception import Percept, Perception
+from magus_runtime.prompt import Part
+
+_RIVAL_SHARE = 0.6  # of the best page's score, above which another page may as well be the one
+_NAMED_PAGES = re.compile(
+    r"\b(?:pages?|pp?\.|slides?) ?(?P<first>\d{1,5})\b(?: ?(?P<link>-|\u2013|to|and|,) ?"
+    r"(?P<last>\d{1,5})\b)?|\b(?P<end>first|front|last|final) (?:page|slide)\b",
+    re.IGNORECASE,
+)
+_OF_ANY_DOCUMENT = {"document", "pdf", "file", "page", "pages", "please", "summarise", "summarize"}
+
+
+@dataclass
+class DocumentReader:
+    """Its methods block."""
+
+    perception: Perception
+    stored_index: Callable[[Document], AbstractContextManager[PageIndex]]
+    journal: Journal
+
+    def read(
+        self, document: Document, questions: Sequence[str], num_media: int
+    ) -> tuple[Percept, list[Page]]:
+        """Pictures of the likeliest pages, and text from a few more. The last question leads."""
+        settings, percept = self.perception.reading, Percept(warnings=list(document.warnings))
+        max_tokens = settings.text_tokens // num_media
+        with self._index(document, percept) as index:
+            named = self._named("".join(questions[-1:]), document.num_pages, percept)
+            terms, found = _search(index, questions, settings.max_pages_read)
+            numbers = list(dict.fromkeys([*named, *found]))[: settings.max_pages_read]
+            num_seen = min(settings.pages, len(named or numbers) or settings.pages)
+            if not numbers or document.num_pages <= settings.max_pages_read:
+                numbers = _filled(numbers, document.num_pages, settings.max_pages_read)
+            lines = list(map(index.lines, numbers))
+        texts, is_whole = quotations(lines, terms, max_tokens, self.perception.count_tokens)
+        if not (named or found) and not (is_whole and len(numbers) == document.num_pages):
+            percept.warnings.append(
+                f"no page has the question's words, so only parts of {len(numbers)} of its "
+                f"{document.num_pages} pages were read; name a page, or use the document's words"
+            )
+        # A page without text has only its picture to show.
+        wordless = [number for number, own in zip(numbers, lines, strict=True) if not own]
+        seen = list(dict.fromkeys([*numbers[:num_seen], *wordless]))[: settings.pages]
+        if unseen := set(wordless) - set(seen):
+            percept.warnings.append(
+                f"page {min(unseen)} has no text and was not seen; name it, or raise reading.pages"
+            )
+
+        pages = []
+        for number, own_lines, text in zip(numbers, lines, texts, strict=True):
+            load, media = partial(document.page, number), None
+            if number in seen and self.perception.can_see:
+                media = self.perception.prepare(load(), num_media * len(seen))
+            if media or text:
+                name = os.fspath(document.path)
+                pages.append(Page(name, number, load, media, lines=own_lines, text=text))
+        for page in sorted(pages, key=lambda page: page.number):
+            label = f"Page {page.number}:\n" if document.num_pages > 1 else ""
+            parts: list[Part] = [label, page.media or "", page.text]
+            percept.add("image", *filter(None, parts))
+        return percept, pages
+
+    @contextmanager
+    def _index(self, document: Document, percept: Percept) -> Iterator[PageIndex]:
+        """That of a short document stays in memory, so that nothing of it is left on disk."""
+        if document.num_pages > self.perception.reading.max_pages_read and ocr.is_installed():
+            with self.journal.paused(), self.stored_index(document) as index:
+                yield index
+            return
+        with closing(PageIndex()) as index:
+            for number in range(1, document.num_pages + 1):
+                try:
+                    index.append(self.perception.recognizer.read_page(document, number))
+                except ocr.OcrError as error:
+                    percept.warnings.append(f"scanned pages were not read: {error}")
+                    index.append([])
+            yield index
+
+    def _named(self, question: str, num_pages: int, percept: Percept) -> list[int]:
+        numbers: list[int] = []
+        for match in _NAMED_PAGES.finditer(question):
+            if end := match["end"]:
+                numbers.append(1 if end.lower() in ("first", "front") else num_pages)
+                continue
+            first, last = int(match["first"]), int(match["last"] or match["first"])
+            is_list = (match["link"] or "").lower() in ("and", ",")
+            numbers += [first, last] if is_list else range(first, min(last, first + num_pages) + 1)
+        if missing := [number for number in numbers if not 1 <= number <= num_pages]:
+            percept.warnings.append(f"it has no page {missing[0]}; its last is {num_pages}")
+        return list(dict.fromkeys(number for number in numbers if 1 <= number <= num_pages))
+
+
+def _search(index: PageIndex, questions: Sequence[str], limit: int) -> tuple[list[str], list[int]]:
+    """The terms and the pages of the last question that has any: "and why?" has none."""
+    for question in reversed(questions):
+        terms = [t for t in terms_of(_NAMED_PAGES.sub("", question)) if t not in _OF_ANY_DOCUMENT]
+        if scores := index.search(terms, limit):
+            bar = _RIVAL_SHARE * max(scores.values())
+            return terms, [number for number, score in scores.items() if score >= bar]
+    return [], []
+
+
+def _filled(numbers: list[int], num_pages: int, count: int) -> list[int]:
+    """Followed by evenly spaced pages, from the first to the last."""
+    spread = np.linspace(1, num_pages, min(count, num_pages)).round().astype(int).tolist()
+    return list(dict.fromkeys([*numbers, *spread]))
