@@ -3,7 +3,8 @@
 MAGUS_TEST_DATA may name a folder whose `data/images` holds photos and `questions.jsonl`, beside
 `data/videos` and `data/audio`. Without it, drawn pictures stand in, and accuracy,
 judging and long video are not measured. MAGUS_QUESTIONS may name the output of
-`bench.coco_questions`, for `accuracy_wide` and `search_gain_wide`.
+`bench.coco_questions`, for `accuracy_wide` and `search_gain_wide`, and MAGUS_RECEIPTS a clone of
+zzzDavid/ICDAR-2019-SROIE, for `receipts`.
 """
 
 import json
@@ -27,6 +28,7 @@ from bench import (
     judging,
     planning,
     pool_scaling,
+    reading,
     report,
     sample_picture,
     search_gain,
@@ -90,6 +92,24 @@ def _accuracy_wide(_: Service, scratch: Path) -> dict[str, Any] | None:
     if not (questions := os.environ.get("MAGUS_QUESTIONS")):
         return None
     return search_gain.against_fp32(fidelity.read_questions(Path(questions)), scratch)
+
+
+def _receipts(_: Service, scratch: Path) -> dict[str, Any] | None:
+    """Nothing was tuned on these numbers. Ten tiles take long, so they get every other one."""
+    if not (folder := os.environ.get("MAGUS_RECEIPTS")):
+        return None
+    timed, others = (list(reading.receipts(Path(folder), range(n, 400, 16))) for n in (3, 11))
+    return {
+        "timed": reading.measure(timed, scratch, ["plain", "default", "ten_tiles"]),
+        "others": reading.measure(others, scratch, ["default"]),
+    }
+
+
+def _documents(_: Service, scratch: Path) -> dict[str, Any] | None:
+    if IMAGES is None:
+        return None
+    questions = list(reading.documents(IMAGES.parents[1] / "documents"))
+    return reading.measure(questions, scratch, ["plain", "default"])
 
 
 def _judging(modality: str, service: Service, scratch: Path) -> dict[str, Any] | None:
@@ -165,6 +185,10 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "accuracy_wide": _accuracy_wide,
     "search_gain": _search_gain,
     "search_gain_wide": _search_gain_wide,
+    "receipts": _receipts,
+    "documents": _documents,
+    "document_length": lambda _, scratch: reading.length(scratch),
+    "facts": lambda _, scratch: reading.measure(list(reading.facts()), scratch, ["default"]),
     "four_bits": _four_bits,
     "planning": lambda service, _: planning.accuracy(
         service, planning.read_labels("instructions.jsonl")
@@ -211,7 +235,7 @@ def main(names: list[str]) -> None:
             service.model()  # engines are built before anything is timed
             figures = BENCHMARKS[name](service, Path(scratch))
             if figures is None:
-                print(f"{name}: not run, for want of MAGUS_TEST_DATA or MAGUS_QUESTIONS")
+                print(f"{name}: not run, for want of its data; see bench/__main__.py")
                 continue
             setup = {
                 "model": PROFILE.model.name,

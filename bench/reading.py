@@ -1,23 +1,29 @@
 """Questions on print: what looking closer gains and costs, and what its confidence is worth."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import groupby, pairwise
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
+from bench import report
+from bench.planning import read_labels
 from magus.api import Magus
 
+_FILLER = "Staff check the housing for rust and leaks, and note what they find in the log."
 _BINS = (0, 0.5, 0.8, 0.9, 1.01)
 _FIELDS = {"total": "What is the total?", "date": "What is the date?"}
 
 
 class Asked(NamedTuple):
-    media: Path
+    media: Path | None
     question: str
     value: str  # which a right answer has in it
     kind: str
@@ -36,6 +42,12 @@ def documents(folder: Path) -> Iterator[Asked]:
     for row in map(json.loads, (folder / "questions.jsonl").read_text("utf-8").splitlines()):
         kind = "video" if row["media"].endswith(".mp4") else "page"
         yield Asked(folder / row["media"], row["question"], row["contains"], kind)
+
+
+def facts() -> Iterator[Asked]:
+    return (
+        Asked(None, row["question"], row["contains"], "fact") for row in read_labels("facts.jsonl")
+    )
 
 
 def has_value(answer: str, value: str) -> bool:
@@ -77,4 +89,38 @@ def measure(questions: Sequence[Asked], scratch: Path, arms: Sequence[str]) -> d
             "reliability": reliability([(result.confidence or 0, ok) for _, result, ok in done]),
         }
         for arm, done in rows.items()
+    }
+
+
+def length(scratch: Path, runs: int = 5) -> dict[str, Any]:
+    """A process for each question, on a PDF that an earlier question has indexed."""
+    from tests import printed
+
+    def page(number: int) -> list[str]:
+        fact = f"The relief valve of pump {number} opens at {number % 7 + 2}.5 bar."
+        return [*[_FILLER] * 12, fact, *[_FILLER] * 12]
+
+    def ask(path: Path, number: int) -> tuple[float, float]:
+        question = f"At what pressure does the relief valve of pump {number} open?"
+        command = [sys.executable, "-m", "magus", "ask", question, "-i", str(path), "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            assert process.stdout
+            result, (*_, usage) = json.load(process.stdout), os.wait4(process.pid, 0)
+        if not has_value(result["text"], f"{number % 7 + 2}.5"):
+            raise RuntimeError(f"a wrong answer on {path.name}: {result['text']}")
+        return result["usage"]["seconds"], usage.ru_maxrss / 2**20
+
+    lengths = (1, 300, 2000)
+    paths = {
+        n: printed.pdf(scratch / f"{n}.pdf", [page(101 + i) for i in range(n)]) for n in lengths
+    }
+    first = {n: report.seconds(ask, path, 101) for n, path in paths.items()}
+    later = [{n: ask(paths[n], 101 + 41 * run % n) for n in lengths} for run in range(1, runs + 1)]
+    return {
+        f"{n}_pages": {
+            "first_process_s": first[n],
+            "later_s": median(run[n][0] for run in later),
+            "peak_gib": max(run[n][1] for run in later),
+        }
+        for n in lengths
     }

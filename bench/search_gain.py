@@ -1,16 +1,15 @@
 """Paired errors on closed questions: what each rule of search gains, and what rounding costs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
-from magus import rereading
+from bench.reading import reliability
 from magus.api import Magus
 from magus.evaluation.item import Item
 from magus.evaluation.scores import Resamples
@@ -18,13 +17,12 @@ from magus.result import Result
 
 PLAIN_AND_DEFAULT: dict[str, dict[str, Any]] = {"plain": {"threshold": 0}, "default": {}}
 WITH_PAPERS_RULE = PLAIN_AND_DEFAULT | {"selector": {"expansion": "selector"}}
-_BLIND_SHARES, _THRESHOLDS = (0, 0.25, 0.5, 0.75, 1), (0, 0.6, 0.7, 0.8, 0.9)
 
 
 def measure(rows: list[dict[str, Any]], arms: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """Each arm has caches of its own, so a photo is new to it at its first question."""
     items = _items(rows)
-    is_wrong, times_s, is_wrong_by_setting = defaultdict(list), defaultdict(list), []
+    is_wrong, times_s, outcomes = defaultdict(list), defaultdict(list), defaultdict(list)
     with ExitStack() as stack:
         runtimes = {arm: stack.enter_context(Magus()) for arm in arms}
         for _, (*on_photo,) in groupby(items, key=lambda item: item.cluster):
@@ -33,8 +31,7 @@ def measure(rows: list[dict[str, Any]], arms: Mapping[str, dict[str, Any]]) -> d
                     result = _ask(runtimes[arm], item, **options)
                     is_wrong[arm].append(result.text != item.answer)
                     times_s[arm].append(result.usage.seconds)
-            is_wrong_by_setting += [list(_by_setting(runtimes["plain"], i)) for i in on_photo]
-    is_wrong["cross_validated"] = _cross_validated(items, np.array(is_wrong_by_setting))
+                    outcomes[arm].append((result.confidence or 0, result.text == item.answer))
 
     resamples = Resamples(items)
     plain = resamples.mean(is_wrong["plain"])
@@ -50,6 +47,7 @@ def measure(rows: list[dict[str, Any]], arms: Mapping[str, dict[str, Any]]) -> d
             for arm, wrong in is_wrong.items()
         },
         "mean_s": {arm: float(np.mean(times)) for arm, times in times_s.items()},
+        "reliability": reliability(outcomes["default"]),
     }
 
 
@@ -77,20 +75,3 @@ def _items(rows: list[dict[str, Any]]) -> list[Item]:
 
 def _ask(magus: Magus, item: Item, **options: Any) -> Result:
     return magus.ask(item.text, item.media, choices=item.options or None, task="answer", **options)
-
-
-def _by_setting(magus: Magus, item: Item) -> Iterator[bool]:
-    """Whether it is wrong under each value that rereading's two numbers might have had."""
-    for share in _BLIND_SHARES:
-        if item.options or share == 0:
-            with patch.object(rereading, "_BLIND_SHARE", share):
-                nodes = _ask(magus, item, threshold=1).trace.nodes
-        for threshold in _THRESHOLDS:
-            yield nodes[0 if (nodes[0].score or 0) >= threshold else -1].text != item.answer
-
-
-def _cross_validated(items: Sequence[Item], is_wrong_by_setting: np.ndarray) -> list[bool]:
-    """Each photo gets the setting that is best on all the others."""
-    photos = np.array([str(item.cluster) for item in items])
-    best = [is_wrong_by_setting[photos != photo].sum(axis=0).argmin() for photo in photos]
-    return is_wrong_by_setting[np.arange(len(items)), best].tolist()

@@ -13,7 +13,10 @@ from magus_engines.errors import InputError
 
 
 class Catalogue:
-    def __init__(self, experts: Mapping[str, ExpertSettings]) -> None:
+    def __init__(
+        self, experts: Mapping[str, ExpertSettings], has_remote_experts: bool = False
+    ) -> None:
+        self._has_remote_experts = has_remote_experts
         self._reasoning, self._generation = dict(roles.ACTIONS), dict(PROMPT_EXPERTS)
         for name, expert in experts.items():
             skill, instruction = expert.skill, expert.instruction
@@ -38,11 +41,11 @@ class Catalogue:
                 raise InputError(unknown("action", name, known))
 
     def takes_advice(self, kinds: Collection[str], settings: SearchSettings) -> bool:
-        """Under `auto`, only if the user has named, added or switched on an adviser."""
+        """Under `auto`, only if the user has named or added an adviser, or given it a model."""
         actions, _ = self.for_reasoning(kinds, settings)
         is_named = any(name in self._reasoning for name in settings.actions or ())
         is_stock = all(isinstance(a, roles.Expert) and a.name in roles.ACTIONS for a in actions)
-        return settings.expansion != "auto" or is_named or not is_stock
+        return settings.expansion != "auto" or is_named or not is_stock or self._has_remote_experts
 
     def for_reasoning(
         self, kinds: Collection[str], settings: SearchSettings

@@ -141,6 +141,7 @@ class Job:
                 is_closed=bool(choices),
                 max_revisions=self.settings.plan_revisions,
                 system=[message for message in self.scene.history if message.role == "system"],
+                warn=self.journal.warn,
             )
 
     async def _deliberate(self, steps: list[PlanStep]) -> dict[int, _Delivery]:

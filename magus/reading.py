@@ -76,10 +76,9 @@ def perceive(
 
     def see(path: MediaPath) -> Percept:
         picture = _picture(path)
-        if detail == "tiled":
-            tiles = perception.tiles(picture, perception.reading.detail_tokens // len(paths))
-            return Percept(frozenset(["image"]), list(tiles))
         media = perception.prepare(picture, len(paths))
+        if detail == "tiled" and (tiles := perception.tiles(picture, media, len(paths))):
+            return Percept(frozenset(["image"]), list(tiles))
         if detail == "noted":
             load = partial(_load, path)
             perceived.pages.append(Page.of_picture(os.fspath(path), picture, media, load))

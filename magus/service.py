@@ -66,7 +66,8 @@ class Service:
         folder = Path(profile.bundle) if profile.bundle else None
         bundled = Manifest.read(folder).bundled(folder) if folder else None
         self.cache = EngineCache(int(profile.runtime.engine_cache_gib * GIB), bundled=bundled)
-        self.catalogue = Catalogue(profile.experts)
+        remote_roles = {role for remote in profile.remote.values() for role in remote.roles}
+        self.catalogue = Catalogue(profile.experts, bool(remote_roles & {"expert", "selector"}))
         self._models: Models | None = None
         self._indexer: Indexer | None = None
         self._can_plan = False

@@ -135,6 +135,7 @@ def profile_in(tiny_vlm):
     defaults = {"name": tiny_vlm, "backend": "torch", "device": "cpu", "precision": "fp32"}
     defaults |= {"advice_tokens": 5, "answer_tokens": 6, "rewrite_tokens": 4}
     defaults |= {"task": "answer"}  # random weights make random plans
+    defaults |= {"expansion": "selector"}  # so that a question on a few blobs grows a tree
     serial = itertools.count()
 
     def write(folder, /, **changes):

@@ -187,6 +187,6 @@ def test_rows_as_tables_export_them(batch):
     assert batch.run() == 0
     assert batch.answers[1]["text"] in ("1.50", "2.50")
     assert batch.answers[3]["text"] in ("true", "false")
-    assert 'the key "Image" is ignored' in batch.answers[4]["warnings"][0]
-    assert 'the key "options" is ignored' in batch.answers[4]["warnings"][1]
+    assert 'the key "Image" is ignored' in batch.answers[4]["warnings"][-2]
+    assert 'the key "options" is ignored' in batch.answers[4]["warnings"][-1]
     assert 'id 4: the key "Image"' in batch.stderr

@@ -21,6 +21,7 @@ LINES = ["Dr Anne Weiss", "Fee 1,250.00", "Room 9", "Floor 4", "Paid 03-04-20211
         ("East.", "The East shop, in 2024.", True),
         ("It is red.", "Red", True),
         ("It is red.", "", False),
+        ("Yes, it is 20.65.", "No, it is not 20.65.", False),
     ],
 )
 def test_answers_agree_by_what_they_add_to_the_question(one, other, agree):
@@ -53,10 +54,10 @@ def test_only_a_replys_own_words_are_scored():
 @pytest.mark.parametrize(
     ("tokens", "cycle"),
     [
-        (["Well", *[" a", " b", " c"] * 11], " a b c"),
-        ([" a", " b", " c"] * 10, None),
-        (["|", "---"] * 40, None),
-        (["\n"] * 128, "\n"),
+        (["Well", *[" a", " b", " c"] * 33], " a b c"),
+        ([" a", " b", " c"] * 31, None),
+        (["|", "---"] * 80, None),
+        (["\n"] * 192, "\n"),
         ([f" w{n}" for n in range(300)], None),
     ],
 )

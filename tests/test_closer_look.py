@@ -61,7 +61,7 @@ def ticket(tmp_path_factory):
 
 @pytest.fixture
 def ask(service, ticket):
-    service = service()
+    service = service(expansion="auto", answer_tokens=256)
 
     def run(reader, question="What is the adult fare?", media=ticket, history=(), **options):
         job = service.prepare(question, media, None, service.settings(options), history=history)
@@ -103,6 +103,40 @@ def test_with_no_evidence_either_way_the_plain_answer_stands(ask):
     assert "below the threshold" in result.warnings[0]
 
 
+@pytest.mark.parametrize("sure", [0.97, 0.6])
+@pytest.mark.parametrize(
+    ("question", "whole", "crop"),
+    [
+        ("What do two adult fares cost?", "34.80", "17.40"),
+        ("When did the bridge to Skye open?", "In 1995.", "The image does not say."),
+        ("What does the ticket look like?", "A plain white card, set in black type.", "Blurry."),
+    ],
+)
+def test_a_crop_does_not_overrule_two_views_of_the_whole(ask, sure, question, whole, crop):
+    assert ask(Reader(sure, root=whole, read_text=whole, zoom=crop), question).text == whole
+
+
+def test_a_crop_does_not_overrule_a_sure_reading_of_several_pages(ask, tmp_path):
+    pages = [["Invoice for January", "Amount due 120.00"], ["Invoice for May", "Amount due 75.50"]]
+    path = printed.pdf(tmp_path / "a", pages)
+    assert ask(Reader(root="195.50", zoom="120.00"), "Sum the amounts due", path).text == "195.50"
+    assert ask(Reader(root=0.97, zoom=0.001), "Are there two invoices?", path).text == "yes"
+
+
+def test_readings_that_pick_different_words_of_the_question_disagree(ask):
+    reader = Reader(root="The bicycle.", read_text="The adult fare.", zoom="The adult fare.")
+    assert ask(reader, "Which costs more, the bicycle or the adult fare?").text == "The adult fare."
+
+
+def test_a_low_threshold_still_looks_once(ask):
+    assert ask(Reader(root="11.90", read_text="17.40", zoom="17.40"), threshold=0.3).text == "17.40"
+
+
+def test_high_detail_costs_no_confidence_where_there_is_no_more_to_see(ask, tmp_path):
+    Image.new("RGB", (20, 20)).save(path := tmp_path / "dot.png")
+    assert ask(Reader(root="Black."), "Which colour?", path, detail="high").confidence == 0.97
+
+
 def test_a_wrong_date_shows_where_to_zoom(ask):
     reader = Reader(root="23/05/2020", read_text="It is 1740.", zoom="04/11/2031")
     assert ask(reader, "What is the date?").text == "04/11/2031"
@@ -117,7 +151,7 @@ def test_tiles_are_the_last_resort_unless_detail_is_high(ask):
 
 
 @pytest.mark.parametrize(
-    "options", [{"detail": "low"}, {"threshold": 0}, {"depth": 0}, {"deadline": 0}]
+    "options", [{"detail": "low"}, {"threshold": 0}, {"depth": 0}, {"deadline": 0}, {"actions": []}]
 )
 def test_the_limits_hold(ask, options):
     assert (ask(reader := Reader(root="1"), **options).text, reader.views) == ("1", ["root"])
@@ -176,9 +210,9 @@ def test_without_a_recogniser_it_zooms_and_says_so(ask, monkeypatch):
 
 def test_a_loop_is_stopped_and_scores_low_unless_it_was_asked_for(ask):
     result = ask(Reader(root="It is a boat. " * 50), "What is it?", None)
-    assert (result.confidence, result.text.count("boat") < 10) == (0.1, True)
+    assert (result.confidence, result.text.count("boat") < 25) == (0.1, True)
     assert "repeats itself" in result.warnings[0]
-    assert ask(Reader(root="ahoy " * 50), "Say ahoy 50 times", None).text.count("ahoy") == 50
+    assert ask(Reader(root="ahoy " * 150), "Say ahoy 150 times", None).text.count("ahoy") == 150
 
 
 @pytest.mark.parametrize("options", [{"expansion": "all"}, {"actions": ["general_vision_expert"]}])

@@ -143,6 +143,8 @@ def test_the_end_of_a_question_is_not_a_whole_one(text, indexes):
         ("Make it shorter", [], "understand"),
         ("Make it shorter", ["image"], "generate"),
         ("Create an otter", [], "generate"),
+        ("Here is my wish: draw an otter with a name tag", [], "generate"),
+        ("Don't forget to draw an otter", [], "generate"),
         ("A poster of a list of rules", [], "generate"),
     ],
 )
@@ -157,6 +159,8 @@ def test_in_doubt_a_request_is_for_text_but_a_sure_model_decides(text, kinds, ta
     [
         ("Be brief. Don't be rude.", 0.5, "generate"),
         ("Never make music.", 0.5, "generate"),
+        ("Never produce offensive images.", 0.5, "generate"),
+        ("Image generation is disabled.", 0.5, "understand"),
         ("You must not produce images.", 0.9, "understand"),
         ("Reply in plain text.", 0.9, "understand"),
         ("Keine Bilder.", 0.001, "understand"),

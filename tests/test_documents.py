@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image, TiffImagePlugin
 
 from magus import InputError, Magus, MediaError, open_media
@@ -106,6 +107,32 @@ def test_a_long_document_is_searched_for_its_pages(shown, tmp_path, question, pa
     )
 
 
+def test_a_named_page_is_shown_whole_before_any_other(shown, tmp_path):
+    pages = [
+        [f"Line {row} of sheet {n} has these few words" for row in range(30)] for n in range(8)
+    ]
+    text, _, warnings = shown("Summarise page 3", printed.pdf(tmp_path / "a", pages))
+    assert (text.count("of sheet 2"), warnings) == (30, [])
+    assert "only a part" in shown("Summarise pages 1-8", tmp_path / "a")[2][0]
+
+
+def test_print_in_a_figure_is_added_to_the_text_layer(shown, tmp_path):
+    figure = Figure((8, 11))
+    figure.text(0.1, 0.6, "\n".join(["The ticket is reproduced in the figure below."] * 12))
+    figure.add_axes((0.1, 0.05, 0.8, 0.5)).imshow(printed.page(printed.BILL[:3], (600, 400)))
+    figure.savefig(tmp_path / "a.pdf")
+    text, _, _ = shown("What is the fare?", tmp_path / "a.pdf")
+    assert (text.count("Adult fare 17.40"), text.count("is reproduced")) == (1, 12)
+
+
+def test_what_is_cropped_off_a_page_is_not_read(tmp_path):
+    lines = ["This line lies outside of the part that is shown"] * 14
+    assert (
+        open_media(printed.pdf(tmp_path / "a", [lines], "/CropBox[400 0 600 800]")).text_layer(1)
+        is None
+    )
+
+
 def test_a_second_question_reads_no_page_again(shown, tmp_path, monkeypatch):
     shown("Anything?", path := printed.pdf(tmp_path / "a", printed.manual(60, p41=VALVE)))
     monkeypatch.setattr(Pdf, "text_layer", pytest.fail)
@@ -133,9 +160,10 @@ def test_an_interrupted_index_goes_on(shown, tmp_path, monkeypatch):
 
 def test_a_question_that_finds_nothing_says_how_little_was_read(shown, tmp_path):
     path = printed.pdf(tmp_path / "a", printed.manual(60))
-    text, _, (warning,) = shown("Summarise this document", path)
-    assert ("Page 1:" in text, "Page 60:" in text) == (True, True)
-    assert "only parts of 8 of its 60 pages" in warning
+    for question in ("Why?", "Summarise this document", "Summarise meeting 33"):
+        text, _, (warning,) = shown(question, path)
+        assert ("Page 1:" in text, "Page 60:" in text) == (True, True)
+        assert " of its 60 pages were read" in warning
     assert "no page 99; its last is 60" in shown("What is on page 99?", path)[2][0]
 
 
@@ -159,7 +187,7 @@ def test_without_a_recogniser_a_scan_says_what_was_not_read(shown, tmp_path, mon
 @pytest.mark.parametrize("options", [{}, {"threshold": 0}, {"expansion": "selector", "depth": 1}])
 def test_the_answer_cites_its_page(profile, index_keys, tmp_path, options):
     path = printed.pdf(tmp_path / "a.pdf", printed.manual(20, p15=VALVE))
-    with Magus(profile(**index_keys)) as magus:
+    with Magus(profile(expansion="auto", **index_keys)) as magus:
         result = magus.ask("When does the valve open?", path, trace=tmp_path / "t.html", **options)
     assert [(each.file, each.page) for each in result.evidence] == [(str(path), 15)]
     assert "a.pdf, page 15" in (page := (tmp_path / "t.html").read_text())
@@ -167,7 +195,7 @@ def test_the_answer_cites_its_page(profile, index_keys, tmp_path, options):
 
 
 def test_a_model_that_cannot_see_reads_the_text(profile, tiny_qwen2, tmp_path):
-    with Magus(profile(name=tiny_qwen2)) as magus:
+    with Magus(profile(name=tiny_qwen2, expansion="auto")) as magus:
         result = magus.ask("When does the valve open?", printed.pdf(tmp_path / "a", [VALVE]))
     assert result.evidence[0].page == 1
 

@@ -163,8 +163,11 @@ def test_the_host_waits_once_a_step(checkpoint, fast_cuda, load, family, keys):
     every_kind_of_call(model, 1, media)  # whatever is done only once
     unseen = [picture(90, 131), *([sound(20_001)] if family == "omni" else [])]
     fast_cuda.reset()
+    earlier_steps = sum(model.loop.steps_by_size.values())
     every_kind_of_call(model, 6, unseen)
-    assert [sync.what for sync in fast_cuda.syncs] == ["Event.synchronize"] * 6, fast_cuda.syncs
+    num_steps = sum(model.loop.steps_by_size.values()) - earlier_steps  # a call may join late
+    assert {sync.what for sync in fast_cuda.syncs} == {"Event.synchronize"}, fast_cuda.syncs
+    assert 6 <= len(fast_cuda.syncs) <= num_steps
     assert (fast_cuda.num_replays > 6) == (keys == {})
     assert fast_cuda.num_captures == 0
 

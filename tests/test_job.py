@@ -224,7 +224,8 @@ def test_every_action_of_a_modality_advises(ask, gullible, inputs, modality):
     result = ask("Is it red?", inputs[modality], {"augmenters": True}, **options)
     wanted = [[name] for name, action in ACTIONS.items() if modality in action.inputs]
     assert [node.actions for node in result.trace.nodes[1:]] == wanted
-    assert (result.warnings, result.artifacts) == ([], [])
+    assert (len(result.warnings), result.artifacts) == (1, [])
+    assert "below the threshold" in result.warnings[0]
     assert f"{modality} vae" in result.usage.backends
 
 

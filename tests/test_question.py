@@ -94,6 +94,8 @@ def test_in_a_conversation_a_bare_yes_or_no_must_be_asked_for():
     "text",
     [
         "Which animal? A) an owl B) a red fox C) a cat",
+        "Which animal? A) an owl B) a red fox C) a cat?",
+        "Which animal? A. an owl B. a red fox C. a cat. Think carefully.",
         "Which animal? (a) an owl, (b) a red fox, or (c) a cat",
         "Which animal?\r\nOptions:\r\nA. an owl\r\nB. a red fox\r\nC. a cat\r\n",
         "Which animal?\n\nA: an owl\n\nB: a red fox\n\nC: a cat\nAnswer:",
@@ -121,6 +123,14 @@ def test_typed_choices_give_a_letter_if_one_is_asked_for():
         "Which? A) tea C) coffee",
         "Which? A) tea B) tea",
         "What does f(a) + g(b) mean?",
+        "What is a) the total b) the date",
+        "What do these words mean?\na) ubiquitous\nb) ephemeral",
+        "What does this do?\ndef f(x, a: int, b: int): return a + b",
+        "What is wrong with this dialogue?\nA: How are you\nB: I has fine",
+        "Who were A. Lincoln and B. Franklin",
+        "Why is B wrong? A) 2 B) 3",
+        "What should I do? Plan A: stay Plan B: go",
+        pytest.param("Which? A) x" + " " * 19_000 + "y B) z", id="spaces"),
     ],
 )
 def test_other_lettered_text_stays_open(text):

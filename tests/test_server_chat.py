@@ -180,10 +180,43 @@ def test_the_search_takes_media_alone_and_keeps_text_beside_its_media(server, ph
     assert confidence("Why?", a, b) == confidence(a, b, "Why?")
 
 
-def test_a_detail_gets_a_warning_and_a_form_an_error(server, photos):
-    (part := image(photos[0]))["image_url"]["detail"] = "high"
-    (warning,) = server.chat(**BASE, messages=[user(part, "Hi")]).magus["warnings"]
-    assert "image_tokens" in warning
+@pytest.mark.parametrize("model", ["magus", "magus-base"])
+def test_an_images_detail_is_obeyed(server, photos, model):
+    def prompt_tokens(detail):
+        (part := image(photos[0]))["image_url"]["detail"] = detail
+        options = {"expansion": "auto"} if model == "magus" else {}
+        reply = server.chat(
+            model=model, max_tokens=2, messages=[user(part, "Hi")], extra_body=options
+        )
+        return reply.usage.prompt_tokens
+
+    assert prompt_tokens("low") == prompt_tokens("auto") < prompt_tokens("high")
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_plain_turn_is_streamed_token_by_token_and_gets_no_bare_yes(server, stops):
+    asked = {"messages": [user("Are you sure?")], "max_tokens": 8}
+    whole = text_of(server.chat(model="magus-base", **asked)).strip()
+    asked |= {"model": "magus", "extra_body": {"expansion": "auto"}, "stop": [whole[-5:-2]] * stops}
+    pieces = [chunk.choices[0].delta.content or "" for chunk in server.chat(**asked, stream=True)]
+    assert "".join(pieces) == text_of(server.chat(**asked))
+    assert "".join(pieces) == (whole.partition(whole[-5:-2])[0] if stops else whole)
+    assert sum(map(bool, pieces)) > 2
+
+
+def test_only_a_question_on_media_outside_a_conversation_gets_a_bare_yes(server, photos):
+    def is_bare(**body):
+        reply = server.http.post("/v1/ask", json={"question": "Is it red?"} | body)
+        return reply.json()["text"] in ("yes", "no")
+
+    media = [image(photos[0])["image_url"]["url"]]
+    assert is_bare(media=media)
+    assert not is_bare()
+    assert not is_bare(media=media, conversational=True)
+    assert is_bare(question="Is it red? Answer yes or no.", conversational=True)
+
+
+def test_a_form_gets_an_error(server):
     assert "Content-Type" in server.http.post("/v1/ask", data={"question": "Hi"}).text
 
 

@@ -17,7 +17,7 @@ from bench.serving.launch import wait_for
 from magus.generation.search import Goal
 from magus_runtime.embedding import Embedder
 from magus_runtime.precedence import Precedence
-from tests import colour_sense, videos
+from tests import colour_sense, printed, videos
 from tests.serving import BASE, events_of, served, text_of, user
 
 GREEN = "What is in the green scene?"
@@ -275,3 +275,14 @@ def test_indexing_and_denoising_give_way_between_steps(serve, studio_keys, story
         server.client.files.wait_for_processing(upload(server, story).id, poll_interval=0.05)
         indexer = server.service.indexer
         assert len(pauses) >= len(indexer.frames(story).times_s) / indexer.embedder.batch_size
+
+
+def test_a_long_pdf_is_indexed_from_its_upload_and_cited_by_page(profile, index_keys, tmp_path):
+    path = printed.pdf(tmp_path / "a.pdf", printed.manual(20, p15=["The valve opens at 7.5 bar"]))
+    with served(profile(expansion="auto", **index_keys)) as server:
+        stored = server.client.files.create(file=path, purpose="user_data")
+        assert stored.status == "uploaded"
+        wait_for(lambda: server.client.files.retrieve(stored.id).status == "processed")
+        part = {"type": "file", "file": {"file_id": stored.id}}
+        reply = server.chat(model="magus", messages=[user(part, "When does the valve open?")])
+        assert [(e["file"], e["page"]) for e in reply.magus["evidence"]] == [(stored.id, 15)]

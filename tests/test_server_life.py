@@ -36,7 +36,7 @@ def slowed(server, gate):
 
 def test_it_is_healthy_while_it_loads_and_ready_after(profile, monkeypatch):
     may_load, load_models = threading.Event(), Service._load
-    monkeypatch.setattr(Service, "_load", lambda self: may_load.wait(60) and load_models(self))
+    monkeypatch.setattr(Service, "_load", lambda *given: may_load.wait(60) and load_models(*given))
     with served(profile(), awaits_ready=False) as server:
         http = server.http
         statuses = [http.head("/health"), http.get("/ready"), http.post(CHAT, json=HELLO)]

@@ -49,7 +49,7 @@ def test_an_index_is_found_and_read(run_magus, samples):
     flags = ["--profile", "bundle", "--backend", "torch", "--json"]
     found = json.loads(run_magus("find", "a red kite", "clip.mp4", *flags)[1])
     stored = json.loads((samples / "found.json").read_text())
-    assert found == [pytest.approx(hit, abs=1e-3) for hit in stored]
+    assert found == [pytest.approx(hit | {"page": None, "box": None}, abs=1e-3) for hit in stored]
     assert list(samples.glob("indexes/*/")) == before
 
 

@@ -12,11 +12,13 @@ import pytest
 from magus import InputError, Magus, MediaError, cognition
 from magus.cognition import Plan
 from magus.result import PlanStep
+from magus_runtime.calls import Generation
 from magus_runtime.clips import Sound
 from magus_runtime.embedding import Embedder
 from magus_runtime.media import save_media
+from magus_runtime.media.saving import write_mp4
 from magus_runtime.model import Request
-from tests import colour_sense, videos
+from tests import colour_sense, printed, videos
 from tests.videos import scenes
 
 STORY = ("grey", 30), ("red", 8), ("grey", 20), ("green", 6), ("blue", 4), ("grey", 40), ("red", 4)
@@ -139,7 +141,7 @@ def test_what_is_not_there_is_said_to_be_absent(ask, oracle):
     assert ask("What is in the blue scene at 0:33?").trace.stops == ["absent"]
     guess = ask(PURPLE, choices=["a cat", "a dog"])
     assert guess.text in ("a cat", "a dog")
-    assert guess.warnings == ["the video does not seem to show the purple scene; this is a guess"]
+    assert guess.warnings[0] == "the video does not seem to show the purple scene; this is a guess"
 
 
 @pytest.mark.parametrize("verdict", ["no", None])
@@ -380,4 +382,26 @@ def test_the_command_shows_ranges_and_the_trace_a_timeline(
     assert (page.count('href="#evidence'), page.count('src="data:image/png')) == (2, 2)
     assert "&lt;b&gt;story" in page
     evidence = json.loads(run_magus(*arguments, "--json")[1])["evidence"][0]
-    assert list(evidence) == ["file", "start_s", "end_s", "score", "why"]
+    assert list(evidence) == ["file", "start_s", "end_s", "score", "why", "page", "box"]
+
+
+def test_a_slide_is_read_unless_detail_is_low(ask, tmp_path, monkeypatch):
+    async def generate(self, prompt, *_, **__):
+        text = "".join(p for m in prompt.messages for p in m.parts if isinstance(p, str))
+        return Generation("17.40" if "17.40" in text else "11.90", [0], [0.9], True)
+
+    slide = np.array(printed.page(printed.BILL[:3], (640, 360)))
+    write_mp4(path := tmp_path / "talk.mp4", [slide] * 8, 1, (640, 360))
+    monkeypatch.setattr(Request, "generate", generate)
+    options = {
+        "task": "long-video",
+        "expansion": "auto",
+        "keys": {"agents": ["grounding", "perception"]},
+    }
+    result = ask("What is the adult fare on the slide at 0:04?", path, **options)
+    assert (result.text, result.evidence[0].why) == ("17.40", 'reads "Adult fare 17.40"')
+    assert result.evidence[0].box[1] == pytest.approx(0.64, abs=0.03)
+    assert (
+        ask("What is the adult fare on the slide at 0:04?", path, detail="low", **options).text
+        == "11.90"
+    )

@@ -5,7 +5,7 @@ phrase alone. The Reflector reads it again after the plan's earlier phrases, and
 that are missing or that only continue another. Their two beliefs are averaged.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,7 @@ async def make_plan(
     is_closed: bool,
     max_revisions: int,
     system: Sequence[Message] = (),
+    warn: Callable[[str], object] = lambda warning: None,
 ) -> Plan:
     """In doubt a request is for text. Nothing is planned that the `system` messages forbid."""
     planner = model.playing("planner")
@@ -63,6 +64,7 @@ async def make_plan(
     wanted = [modality for modality in MEDIA if modality in labels and system]
     for modality in wanted:
         if not await _is_allowed(planner, system, modality):
+            warn(f"no {modality} was made, since the system message seems to forbid it")
             labels = ["text" if label == modality else label for label in labels]
     if not set(labels) & set(MEDIA):
         return plain_plan(text, kinds)

@@ -44,8 +44,14 @@ _END_OF_OBJECT = re.compile(
 _POINTS = re.compile(r"(?:it|this|that|them|these|those|him|her)\b|$")
 _ARTICLE = re.compile(r"^(?:an?|some) ")
 _AS_A_VERB = re.compile(r"\bsounds? (?=more|less|like|a bit|better|\w+(?:er|al|ly|ent|ive|ite)\b)")
-_BY_WORDS = re.compile(rf"\b(?:with|using|in|through) (?:[\w-]+ ){{0,3}}{_WRITING}")
-_PASTE = re.compile(r"(\b(?:this|these|following|my)\b[^:]{0,60}):.*", re.DOTALL)
+_BY_WORDS = re.compile(
+    rf"\b(?:with|using|in|through) (?:[\w-]+ ){{0,3}}{_WRITING}(?! (?!and|of|from|about)\w)"
+)
+_PASTE = re.compile(
+    r"(\b(?:make|turn|re\w+|fix|translate|summari[sz]e|shorten|edit|improve) "
+    r"(?:this|these|the|my)\b[^:]{0,60}):.*",
+    re.DOTALL,
+)
 _REFUSAL = (
     r"(?:\b(?:no|not|never|without|cannot|avoid|refuse|unable|forbidden|disabled)\b|n['\u2019]t\b)"
 )
@@ -53,6 +59,11 @@ _ONLY_WORDS = re.compile(
     r"\b(?:only|plain|just)\b[^.]{0,30}\b(?:text|words)\b|\b(?:text|words)[- ]only\b"
 )
 _ANY_MEDIA = r"\b(?:media|files?|anything but)\b"
+# "No offensive images" forbids only some.
+_BEFORE_A_BARE_NOUN = (
+    r"(?:^\W*|[,/:] ?|\b(?:no|any|an?|n?or|and|with|without|(?:generat|creat|produc|mak|includ|us)"
+    r"(?:e|ing)|draw|send|show|output|return|attach|avoid) )"
+)
 _MAKES = {"image": "draw|paint", "video": "animate", "audio": "sing|compose"}
 
 
@@ -68,7 +79,7 @@ def cues_of(text: str, has_media: bool) -> list[Cue]:
     for sentence in re.split(r"[.?!;\n]", text[:2000] + text[2000:][-2000:]):
         for phrase in phrases.split(sentence):
             verb, noun = _VERB.search(phrase := phrase.strip()), _NOUN.search(phrase)
-            if re.match(rf"(?:\w+ ){{0,2}}\w*{_REFUSAL}", phrase):
+            if re.match(rf"(?:\w+ ){{0,2}}\w*{_REFUSAL}(?! forget)", phrase):
                 continue
             thing = _END_OF_OBJECT.split(verb["object"])[0] if verb else ""
             if noun and not noun["writing"]:
@@ -83,7 +94,8 @@ def cues_of(text: str, has_media: bool) -> list[Cue]:
 
 
 def seems_to_forbid(instructions: str, modality: str) -> bool:
-    named = rf"{_any_of(_NOUNS[modality])}|\b(?:{_MAKES[modality]})\b|{_ANY_MEDIA}"
+    every = rf"{_BEFORE_A_BARE_NOUN}{_any_of(_NOUNS[modality])}(?! (?:of|that|with|showing)\b)"
+    named = rf"{every}|\b(?:{_MAKES[modality]})\b|{_ANY_MEDIA}"
     return any(
         _ONLY_WORDS.search(sentence)
         or (re.search(_REFUSAL, sentence) and re.search(named, sentence))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from magus.batch_output import OutputRow
+from magus.roles import CLOSER_LOOKS
 
 THRESHOLDS = [*(step / 20 for step in range(20)), 0.97, 0.99, 1.0]
 _NUM_BINS = 20
@@ -21,7 +22,11 @@ def at_threshold(row: OutputRow, threshold: float) -> OutputRow:
     costs = row.get("node_costs")  # none if it failed, or if Symphony answered
     if not costs or threshold >= 1:
         return row
-    for index, node in enumerate(row["trace"]["nodes"]):
+    nodes = row["trace"]["nodes"]
+    looks_closer = any(action in CLOSER_LOOKS for action in nodes[-1]["actions"])
+    for index, node in enumerate(nodes):
+        if index == 0 and looks_closer and threshold > 0:
+            continue  # however sure the root is of print that it could not read
         if (node["score"] or 0) >= threshold:
             # It beats all before it. The search also waits for those, and for none after it.
             cost = max(costs[: index + 1], key=lambda cost: cost["seconds"])

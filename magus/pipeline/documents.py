@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from magus.pipeline.pages import Page, quotations
 from magus_runtime.auxiliary import ocr
 from magus_runtime.index.keywords import terms_of
 from magus_runtime.index.page_index import PageIndex
-from magus_runtime.media import Document
+from magus_runtime.media import Document, Picture
+from magus_runtime.media.layout import TextLine
 from magus_runtime.perception import Percept, Perception
 from magus_runtime.prompt import Part
 
@@ -24,7 +26,9 @@ _NAMED_PAGES = re.compile(
     r"(?P<last>\d{1,5})\b)?|\b(?P<end>first|front|last|final) (?:page|slide)\b",
     re.IGNORECASE,
 )
+_OF_THE_WHOLE = re.compile(r"\b(summar|overview|gist|main (point|idea|topic))|about\W*$", re.I)
 _OF_ANY_DOCUMENT = {"document", "pdf", "file", "page", "pages", "please", "summarise", "summarize"}
+_MAX_NAMED = 64
 
 
 @dataclass
@@ -39,43 +43,65 @@ class DocumentReader:
         self, document: Document, questions: Sequence[str], num_media: int
     ) -> tuple[Percept, list[Page]]:
         """Pictures of the likeliest pages, and text from a few more. The last question leads."""
-        settings, percept = self.perception.reading, Percept(warnings=list(document.warnings))
-        max_tokens = settings.text_tokens // num_media
+        limits, percept = self.perception.reading, Percept(warnings=list(document.warnings))
+        question, num_pages = "".join(questions[-1:]), document.num_pages
         with self._index(document, percept) as index:
-            named = self._named("".join(questions[-1:]), document.num_pages, percept)
-            terms, found = _search(index, questions, settings.max_pages_read)
-            numbers = list(dict.fromkeys([*named, *found]))[: settings.max_pages_read]
-            num_seen = min(settings.pages, len(named or numbers) or settings.pages)
-            if not numbers or document.num_pages <= settings.max_pages_read:
-                numbers = _filled(numbers, document.num_pages, settings.max_pages_read)
-            lines = list(map(index.lines, numbers))
-        texts, is_whole = quotations(lines, terms, max_tokens, self.perception.count_tokens)
-        if not (named or found) and not (is_whole and len(numbers) == document.num_pages):
-            percept.warnings.append(
-                f"no page has the question's words, so only parts of {len(numbers)} of its "
-                f"{document.num_pages} pages were read; name a page, or use the document's words"
-            )
+            named = self._named(question, num_pages, percept)
+            terms, found = _search(index, questions, limits.max_pages_read)
+            leading = list(dict.fromkeys([*named, *found]))[: limits.max_pages_read]
+            is_skimmed = not named and (not found or bool(_OF_THE_WHOLE.search(question)))
+            numbers = leading
+            if is_skimmed or num_pages <= limits.max_pages_read:
+                numbers = _filled(leading, num_pages, limits.max_pages_read)
+            lines = {number: index.lines(number) for number in numbers}
+
         # A page without text has only its picture to show.
-        wordless = [number for number, own in zip(numbers, lines, strict=True) if not own]
-        seen = list(dict.fromkeys([*numbers[:num_seen], *wordless]))[: settings.pages]
+        wordless = [number for number in numbers if not lines[number]]
+        likeliest = (named or found or numbers)[: limits.pages]
+        seen = list(dict.fromkeys([*likeliest, *wordless]))[: limits.pages]
+        media = {}
+        for number in seen if self.perception.can_see else ():
+            picture = document.page(number)
+            media[number] = self.perception.prepare(picture, num_media * len(seen))
+            if ocr.is_installed() and document.has_figures(number):
+                lines[number] += self._print_in_figures(picture, lines[number])
+
+        budget = limits.text_tokens // num_media, self.perception.count_tokens
+        texts, are_whole = quotations(
+            [*lines.values()], terms, *budget, len(leading) * (not is_skimmed)
+        )
+        if is_skimmed and not (all(are_whole) and len(numbers) == num_pages):
+            percept.warnings.append(
+                f"only parts of {len(numbers)} of its {num_pages} pages were read; name a page, "
+                "or ask in the document's own words"
+            )
+        if not set(named) <= {
+            n for n, is_whole in zip(numbers, are_whole, strict=True) if is_whole
+        }:
+            percept.warnings.append(
+                "only a part of what the question names was read; raise reading.text_tokens "
+                "and reading.pages"
+            )
         if unseen := set(wordless) - set(seen):
             percept.warnings.append(
                 f"page {min(unseen)} has no text and was not seen; name it, or raise reading.pages"
             )
 
-        pages = []
-        for number, own_lines, text in zip(numbers, lines, texts, strict=True):
-            load, media = partial(document.page, number), None
-            if number in seen and self.perception.can_see:
-                media = self.perception.prepare(load(), num_media * len(seen))
-            if media or text:
-                name = os.fspath(document.path)
-                pages.append(Page(name, number, load, media, lines=own_lines, text=text))
+        name = os.fspath(document.path)
+        pages = [
+            Page(name, n, partial(document.page, n), media.get(n), lines=lines[n], text=text)
+            for n, text in zip(numbers, texts, strict=True)
+            if text or n in media
+        ]
         for page in sorted(pages, key=lambda page: page.number):
-            label = f"Page {page.number}:\n" if document.num_pages > 1 else ""
+            label = f"Page {page.number}:\n" if num_pages > 1 else ""
             parts: list[Part] = [label, page.media or "", page.text]
             percept.add("image", *filter(None, parts))
         return percept, pages
+
+    def _print_in_figures(self, picture: Picture, known: Sequence[TextLine]) -> list[TextLine]:
+        recognized = self.perception.recognizer.recognize(picture)
+        return [new for new in recognized if not any(b.holds(*new.box.centre) for _, b in known)]
 
     @contextmanager
     def _index(self, document: Document, percept: Percept) -> Iterator[PageIndex]:
@@ -95,7 +121,7 @@ class DocumentReader:
 
     def _named(self, question: str, num_pages: int, percept: Percept) -> list[int]:
         numbers: list[int] = []
-        for match in _NAMED_PAGES.finditer(question):
+        for match in islice(_NAMED_PAGES.finditer(question), _MAX_NAMED):
             if end := match["end"]:
                 numbers.append(1 if end.lower() in ("first", "front") else num_pages)
                 continue

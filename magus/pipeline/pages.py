@@ -47,16 +47,23 @@ def quotations(
     terms: Sequence[str],
     max_tokens: int,
     count_tokens: Callable[[str], int],
-) -> tuple[list[str], bool]:
-    """One for each page, and whether they are whole.
+    num_leading: int = 0,
+) -> tuple[list[str], list[bool]]:
+    """One for each page, and whether each is whole.
 
-    If not all fits, the lines around the terms come first, and then the top of each page.
+    If not all fits, the lines around the terms come first, then the leading pages, and then the
+    top of each other page.
     """
     places = [(page, index) for page, lines in enumerate(pages) for index in range(len(lines))]
     texts = [pages[page][index].text[:_MAX_LINE_CHARS] for page, index in places]
     offsets = sorted(range(-_CONTEXT_LINES, _CONTEXT_LINES + 1), key=abs)
     near = (match.number + offset for match in matches(texts, terms) for offset in offsets)
-    from_the_top = sorted(range(len(places)), key=lambda number: places[number][1])
+
+    def turn(number: int) -> tuple[int, int]:
+        page, index = places[number]
+        return min(page, num_leading), index
+
+    from_the_top = sorted(range(len(places)), key=turn)
     kept: list[list[int]] = [[] for _ in pages]
     for number in dict.fromkeys(chain(near, from_the_top)):
         if 0 <= number < len(places):
@@ -65,4 +72,6 @@ def quotations(
                 break
             page, index = places[number]
             kept[page].append(index)
-    return list(map(quotation, pages, kept)), max_tokens >= 0
+    return list(map(quotation, pages, kept)), [
+        len(a) == len(b) for a, b in zip(pages, kept, strict=True)
+    ]

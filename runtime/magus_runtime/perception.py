@@ -77,8 +77,11 @@ class Perception:
     def prepare(self, picture: Picture, num_media: int = 1) -> Media:
         return self._model.prepare(picture, num_media)
 
-    def tiles(self, picture: Picture, max_tokens: int) -> list[Media]:
-        return self._model.prepare_tiles(picture, max_tokens)
+    def tiles(self, picture: Picture, seen: Media, num_media: int) -> list[Media]:
+        """None if its share of `reading.detail_tokens` would show no more than was `seen`."""
+        tiles = self._model.prepare_tiles(picture, self.reading.detail_tokens // num_media)
+        is_more = seen.reduction > 1 and sum(len(tile.tokens) for tile in tiles) > len(seen.tokens)
+        return tiles if is_more else []
 
     def count_tokens(self, text: str) -> int:
         return len(self._model.tokenizer.encode_text(text))

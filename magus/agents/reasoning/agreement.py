@@ -20,10 +20,13 @@ _WRONG_ANSWERS = 4
 # That a reading is right if what it claims is printed: one that had all the text, and any other.
 _PRINTED, _PRINTED_IN_PART = COPY_SCORE, 0.5
 _UNPRINTED_SHARE = 0.35  # of its own score, if it claims what should be printed and is not
+_DERIVED_SCORE = 0.85  # so sure of words of its own, one that had all the text has worked them out
+_UNSCORED = 0.5
 _LATER_SHARE = 0.8  # of its own score, so that with no evidence either way the plain answer stands
 # Of the log-probabilities of a closed answer.
 _WEIGHTS = {"root": 0.3, "read_text": 0.7, "zoom": 0.4, "more_tiles": 0.5}
 _LEAST_PROBABILITY = 1e-3  # so that no one reading has a veto
+_LEAST_OF_A_CROP = 0.05  # what it does not show may be elsewhere
 
 
 class Reading(NamedTuple):
@@ -40,14 +43,25 @@ class Reading(NamedTuple):
 
     @property
     def reliability(self) -> float:
-        own = min(COPY_SCORE, 0.5 if self.answer.score is None else self.answer.score)
-        if not self.answer.text or own == 0 or self.answer.is_loop:
-            return min(own, LOOP_SCORE) / _WRONG_ANSWERS
-        has_figure = any(len(number) > 1 for number in self.claim.numbers)  # one digit is a count
-        if self.support is None or not (self.support or has_figure):
-            return own if self.action == "root" else _LATER_SHARE * own
-        low, high = _UNPRINTED_SHARE * own, _PRINTED if self.has_all_text else _PRINTED_IN_PART
-        return low + (high - low) * (self.support / (1 + self.is_off_kind)) ** 2
+        score, claim = _UNSCORED if self.answer.score is None else self.answer.score, self.claim
+        if not self.answer.text or score == 0 or self.answer.is_loop:
+            return min(score, LOOP_SCORE) / _WRONG_ANSWERS
+        if self.support is None:
+            return min(score, COPY_SCORE) * (1 if self.action == "root" else _LATER_SHARE)
+        has_figure = any(len(number) > 1 for number in claim.numbers)  # one digit is a count
+        if self.has_all_text and score >= _DERIVED_SCORE and (has_figure or self.action == "root"):
+            return _PRINTED
+
+        # What it is worth with nothing printed to bear it out.
+        alone = min(score, _PRINTED_IN_PART)
+        if self.has_all_text and not claim.is_short:
+            alone = _PRINTED_IN_PART  # a paraphrase has low probabilities, right or wrong
+        elif has_figure or self.action == "zoom":
+            alone = _UNPRINTED_SHARE * min(score, COPY_SCORE)
+        elif self.action != "root":
+            alone *= _LATER_SHARE
+        printed = _PRINTED if self.has_all_text else _PRINTED_IN_PART
+        return alone + (printed - alone) * (self.support / (1 + self.is_off_kind)) ** 2
 
 
 def pool(readings: Sequence[Reading]) -> tuple[Reading, float]:
@@ -68,15 +82,27 @@ def pool(readings: Sequence[Reading]) -> tuple[Reading, float]:
 
 
 def _merit(camp: Sequence[Reading]) -> float:
-    first, *others = (_WRONG_ANSWERS * r.reliability / (1 - r.reliability) for r in camp)
-    return first * math.prod(max(1.0, odds) for odds in others)  # a weak ally does no harm
+    strongest = {reading.action: reading for reading in reversed(camp)}  # two crops are one witness
+    first, *others = sorted((_odds(r.reliability) for r in strongest.values()), reverse=True)
+    merit = first * math.prod(max(1.0, odds) for odds in others)  # a weak ally does no harm
+    # Two views of the whole that agree, as on a sum, outweigh a crop that shows one of its terms.
+    wholes = [
+        reading for reading in camp if reading.action != "zoom" and not reading.answer.is_loop
+    ]
+    is_confirmed = len(wholes) > 1 and any(reading.has_all_text for reading in wholes)
+    return max(merit, _odds(_PRINTED)) if is_confirmed else merit
+
+
+def _odds(reliability: float) -> float:
+    return _WRONG_ANSWERS * reliability / (1 - reliability)
 
 
 def _pool_choices(readings: Sequence[Reading]) -> tuple[Reading, float]:
     answers = list(readings[0].answer.beliefs or ())
     beliefs = [[(r.answer.beliefs or {})[answer] for answer in answers] for r in readings]
     weights = np.array([_WEIGHTS["read_text" if r.has_all_text else r.action] for r in readings])
-    merits = weights @ np.log(np.maximum(beliefs, _LEAST_PROBABILITY))
+    floors = [[_LEAST_OF_A_CROP if r.action == "zoom" else _LEAST_PROBABILITY] for r in readings]
+    merits = weights @ np.log(np.maximum(beliefs, floors))
     best = int(merits.argmax())
     leader = readings[int(np.array(beliefs)[:, best].argmax())]
     answer = leader.answer._replace(text=answers[best])

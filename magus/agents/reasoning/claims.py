@@ -15,6 +15,7 @@ _STEM_CHARS = 3  # of a shortened word, such as a month's
 _LONG_NUMBER_CHARS = 6  # such a one is found even where it has run into its neighbour
 _MIN_LIKENESS = 0.75
 _DATE = re.compile(r"\d{1,4}([./-])\d{1,2}\1\d{1,4}")
+_DENIAL = re.compile(r"^\W*no\b|\b(not|cannot|never)\b|n['\u2019]t\b", re.IGNORECASE)
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _SENTENCE_START = re.compile(r"(?:^|[.!?:]\s|\n)\W*([^\W\d_]+)")
 
@@ -27,11 +28,15 @@ class Claim:
     words: frozenset[str]
     is_short: bool
     date: str = ""  # the first that is written in digits
+    is_denial: bool = False
 
     @classmethod
     def of(cls, answer: str, question: str) -> Self:
         known = {*map(_plain, words(question)), *EMPTY_WORDS}
         said = [word for word in words(answer) if _plain(word) not in known]
+        if not any(len(word) > 2 or word[0].isdigit() or not word.isascii() for word in said):
+            # It picks among the question's own words.
+            said = [word for word in words(answer) if _plain(word) not in EMPTY_WORDS]
         numbers = {_plain(word) for word in said if word[0].isdigit()}
         openings = set(_SENTENCE_START.findall(answer))
         others = [w for w in said if not w[0].isdigit() and (len(w) > 2 or not w.isascii())]
@@ -39,13 +44,21 @@ class Claim:
         is_short = len(words(answer)) <= _SHORT_WORDS and answer.strip().count("\n") < 2
         date = next((_plain(word) for word in said if _DATE.fullmatch(word)), "")
         kept = names if is_short and (numbers or names) else others
-        return cls(frozenset(numbers), frozenset(map(_plain, kept)), is_short, date)
+        return cls(
+            frozenset(numbers),
+            frozenset(map(_plain, kept)),
+            is_short,
+            date,
+            is_short and bool(_DENIAL.search(answer)),
+        )
 
     def __len__(self) -> int:
         return len(self.numbers) + len(self.words)
 
     def agrees_with(self, other: "Claim") -> bool:
         """One may say more than the other, as a date with its time of day does."""
+        if self.is_denial != other.is_denial:
+            return False
         lesser, greater = sorted((self, other), key=len)
         if lesser.numbers.isdisjoint(greater.numbers) and lesser.numbers and greater.numbers:
             return False

@@ -36,7 +36,8 @@ class DefaultSearch:
             for page in answering.scene.pages
             if self._is_thorough or page.has_fine_print or page.is_squeezed
         ]
-        self._looks = bool(pages) and (settings.detail != "low" or bool(named))
+        is_wanted = settings.detail != "low" if settings.actions is None else bool(named)
+        self._looks = bool(pages) and is_wanted
         pages = [page for page in pages if self._looks or page.lines is not None]
         self._viewer = Viewer(answering, perception, pages)
         self.look = CloserLook(self._viewer, named or roles.CLOSER_LOOKS, settings.detail == "high")
@@ -56,7 +57,8 @@ class DefaultSearch:
         else:
             self._add([], root.text, root.score)
         self._answer = root
-        stop = self._stop() or await self._guarded(self._grow(root), expires_at)
+        stop = None if self._looks and may_grow else self._stop()
+        stop = stop or await self._guarded(self._grow(root), expires_at)
 
         answering.warn_of(self._answer)
         if not self.look.readings and any(page.lines is not None for page in self._viewer.pages):
@@ -84,14 +86,17 @@ class DefaultSearch:
             await self._viewer.recognize()
             is_squeezed = any(page.is_squeezed for page in self._viewer.pages)
             if self.look.has_print or self._is_thorough or is_squeezed or not ocr.is_installed():
-                return await self._look_closer(root)
-            self._nodes[0] = replace(self._nodes[0], score=root.score)  # it was no print
+                ending = await self._look_closer(root)
+                if len(self._nodes) > 1:
+                    return ending
+            self._nodes[0] = replace(self._nodes[0], score=root.score)  # there was no more to see
         if stop := self._stop():
             return stop
         if root.score is None:
             return "unjudged"
         answering = self._answering
-        if root.beliefs and answering.question.stem is None and answering.scene.kinds == {"image"}:
+        is_yes_or_no = answering.question.stem is None and self._settings.actions is None
+        if root.beliefs and is_yes_or_no and answering.scene.kinds == {"image"}:
             with self._journal.timing("answer: rereading"):
                 model, prompt = answering.model.playing(answering.role), answering.plain_prompt
                 pooled = await rereading.reread(model, answering.question, root.beliefs, prompt)

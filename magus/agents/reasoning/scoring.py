@@ -17,7 +17,7 @@ LOOP_SCORE = 0.1
 
 _WORD = re.compile(r"\d+(?:[.,/:-]\d+)*|[^\W\d_]+")
 _MAX_PERIOD, _MIN_ROUNDS = 128, 3
-_MIN_LOOP_TOKENS, _MIN_WORDLESS_LOOP_TOKENS = 32, 128  # rules and tables of zeros repeat by right
+_MIN_LOOP_TOKENS, _MIN_WORDLESS_LOOP_TOKENS = 96, 192  # rows of a table repeat by right
 _ECHO_WORDS = 4
 
 

@@ -90,15 +90,13 @@ class Viewer:
         return View("read_text", shown)
 
     async def more_tiles(self) -> View | None:
-        pages = [page for page in self.pages if page.media and page.media.reduction > 1]
+        seen = {page: page.media for page in self.pages if page.media}
 
         def tiles_of(page: Page) -> Sequence[Part]:
-            max_tokens = self.perception.reading.detail_tokens // len(pages)
-            return self.perception.tiles(page.load(), max_tokens)
+            return self.perception.tiles(page.load(), seen[page], len(seen))
 
-        shown = {page: await asyncio.to_thread(tiles_of, page) for page in pages}
-        is_more = any(len(tiles) > 1 or _is_sharper(tiles[0], p) for p, tiles in shown.items())
-        return View("more_tiles", shown) if is_more else None
+        shown = {page: tiles for page in seen if (tiles := await asyncio.to_thread(tiles_of, page))}
+        return View("more_tiles", shown) if shown else None
 
     async def zoom_on_text(self, claims: Sequence[Claim], by_words: bool) -> View | None:
         """A crop and its text: the lines with the question's words, or with what was answered."""
@@ -171,10 +169,6 @@ class Viewer:
         ]
         page = places[found[0]][0]
         return page, tuple(dict.fromkeys(places[n][1] for n in found if places[n][0] is page))
-
-
-def _is_sharper(part: Part, page: Page) -> bool:
-    return not isinstance(part, str) and bool(page.media and part.reduction < page.media.reduction)
 
 
 def _band(

@@ -34,7 +34,9 @@ def spaced(text: str) -> str:
 
 
 def terms_of(text: str) -> list[str]:
-    return [word for word in dict.fromkeys(_words(text)) if word not in EMPTY_WORDS][:_MAX_TERMS]
+    """Of a long text, from its two ends: a question stands before or after a paste."""
+    terms = [word for word in dict.fromkeys(_words(text)) if word not in EMPTY_WORDS]
+    return terms[: _MAX_TERMS // 2] + terms[_MAX_TERMS // 2 :][-_MAX_TERMS // 2 :]
 
 
 def any_of(words: Iterable[str]) -> str:

@@ -36,6 +36,10 @@ class Document(ABC):
         """None if the page's text is only in its pixels."""
         return None
 
+    def has_figures(self, number: int) -> bool:
+        """Whether it has pictures beside its text layer, whose print that layer lacks."""
+        return False
+
     @abstractmethod
     def _render(self, number: int) -> Picture: ...
 

@@ -117,7 +117,7 @@ def _gutter(pieces: Sequence[TextLine]) -> float | None:
     """The left edge of a second column of prose."""
     prose = [piece.box for piece in pieces if len(piece.text) >= _PROSE_CHARS]
     for x in sorted({round(box.left - 0.01, 2) for box in prose}):
-        num_left = sum(box.right <= x + 0.01 for box in prose)
+        num_left = sum(box.left < x and box.right <= x + 0.01 for box in prose)
         num_right = sum(box.left >= x for box in prose)
         num_across = len(prose) - num_left - num_right
         if min(num_left, num_right) >= max(_MIN_COLUMN_LINES, 2 * num_across):

@@ -20,6 +20,7 @@ _MIN_SIDE_PX, _MAX_PIXELS = 1200, 40e6  # for a very long page
 _MAX_CHARS = 100_000  # of a page's text layer; past that, its pixels are read
 # A scan may carry a stamp or a page number as text, so some text proves nothing.
 _MIN_CHARS, _MIN_CHARS_ON_SCAN, _SCAN_SHARE = 20, 400, 0.15
+_FIGURE_SHARE, _WHOLE_SCAN_SHARE = 0.04, 0.85  # more than a logo; a layer over a scan has all
 _MAX_GARBLED_SHARE = 0.1  # a font may lack the map from its glyphs to characters
 _UNITS = 10_000  # PDFium places points on a grid of whole numbers
 _HYPHENS = "\x02\ufffe"  # PDFium's, for one that ends a line
@@ -52,8 +53,13 @@ class Pdf(Document):
                 TextLine(_plain(line[0]), _box(page, text, line.start(), line.end() - 1))
                 for line in _LINE.finditer(chars)
             ]
+        pieces = [piece for piece in pieces if piece.box.width and piece.box.height]  # not cropped
         is_sideways = sum(box.height - box.width for _, box in pieces) > 0
         return (pieces if is_sideways else in_reading_order(pieces)) or None
+
+    def has_figures(self, number: int) -> bool:
+        with self._page(number) as page:
+            return _FIGURE_SHARE < _share_of_images(page) < _WHOLE_SCAN_SHARE
 
     def _render(self, number: int) -> Picture:
         with self._page(number) as page:
