@@ -21,7 +21,7 @@ from magus.profile import load_profile
 from magus.service import Service
 from magus_engines import export as onnx_export
 from magus_kernels.native import instruction_sets
-from tests import fake_tensorrt, videos
+from tests import fake_tensorrt, printed, videos
 from tests.test_cli import assert_refused
 
 PLAIN = {"threshold": 0, "choices": ["cat", "dog"]}
@@ -70,6 +70,26 @@ for arguments in json.loads(sys.argv[1]):
     assert not app(arguments, standalone_mode=False)
     print("imported", sorted({"transformers", "diffusers"} & set(sys.modules)))
 """
+
+
+def test_it_reads_print_with_no_network_and_no_hub_cache(exported, tmp_path):
+    scan = printed.scan(tmp_path / "scan.pdf", [printed.BILL])
+    command = [
+        "ask",
+        "The fare?",
+        "-i",
+        scan,
+        "--profile",
+        exported[1],
+        "--expansion",
+        "auto",
+        "--json",
+    ]
+    places = {"MAGUS_CACHE": str(tmp_path / "cache"), "HF_HOME": str(tmp_path / "hub")}
+    script = [sys.executable, "-c", _OFFLINE, json.dumps([command], default=str)]
+    done = subprocess.run(script, env=os.environ | places, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Adult fare 17.40" in done.stdout
 
 
 def test_it_asks_finds_and_indexes_with_no_network_and_no_hub_cache(exported, photos, tmp_path):

@@ -213,6 +213,14 @@ def test_doctor_names_what_a_request_would_be_refused_for(run_magus, profile, ke
     assert (status, cause in problem) == (1, True)
 
 
+def test_a_plain_answer_is_printed_as_it_is_written(run_magus, profile, monkeypatch):
+    asked = "ask", "Hello!", "--profile", profile(expansion="auto")
+    text = json.loads(run_magus(*asked, "--json")[1])["text"]
+    assert run_magus(*asked)[1] == f"{text}\n"
+    monkeypatch.setattr("magus.terminal.show_reply", lambda *_: None)
+    assert run_magus(*asked)[1] == text
+
+
 def test_the_version_is_the_packages(run_magus):
     assert run_magus("--version") == (0, f"magus {metadata.version('magus-runtime')}\n", "")
 

@@ -138,7 +138,7 @@ def test_high_detail_costs_no_confidence_where_there_is_no_more_to_see(ask, tmp_
 
 
 def test_a_wrong_date_shows_where_to_zoom(ask):
-    reader = Reader(root="23/05/2020", read_text="It is 1740.", zoom="04/11/2031")
+    reader = Reader(0.7, root="23/05/2020", read_text="It is 1740.", zoom="04/11/2031")
     assert ask(reader, "What is the date?").text == "04/11/2031"
     assert "04/11/2031" in next(text for view, _, text in reader.seen if view == "zoom")
 

@@ -62,3 +62,10 @@ def test_parts_cover_the_page():
     for parts in (grid(2, 3, 0.2), strips(100, 1234, 3, 0.1), strips(50, 40, 3, 0.1)):
         assert Box.around(parts) == pytest.approx(Box())
     assert all(box.height * 1234 <= 300 for box in strips(100, 1234, 3, 0.1))
+
+
+def test_small_print_on_a_large_page_loses_no_line(read):
+    lines = [
+        f"Clause {n} says that the keys are returned by noon on the last day" for n in range(6)
+    ]
+    assert [line.text for line in read(printed.page(lines, (1100, 2500), 14))] == lines

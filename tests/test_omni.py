@@ -231,6 +231,13 @@ def test_any_picture_fits_its_share_and_the_towers_sizes(model, folder, height, 
     assert len(layout["places"]) <= spec.axis_sizes["patches"][2]
 
 
+def test_more_tiles_are_pictures_that_each_fit_the_tower(model):
+    most = model.options.image_tokens
+    whole, tiles = model.prepare(large := picture(900, 600)), model.prepare_tiles(large, 6 * most)
+    assert len(tiles) == 6
+    assert all(len(tile.tokens) <= most and tile.reduction < whole.reduction for tile in tiles)
+
+
 def test_a_long_video_is_thinned_to_fit_and_keeps_its_time(model):
     media = model.prepare(Video(frames(600, 30, 40), 30.0, sound(320_000)))
     assert 0.8 * MEDIA_TOKENS < sum(span.stop - span.start for span in media.spans) <= MEDIA_TOKENS

@@ -27,6 +27,7 @@ from magus_engines.placement import (
     tensorrt_module_name,
 )
 from magus_kernels.toolchain import triton_obstacles, unwritable_part
+from magus_runtime.auxiliary import ocr
 from magus_runtime.budget import MemoryBudget
 from magus_runtime.remote import Endpoint
 
@@ -160,6 +161,7 @@ def _missing(has_gpu: bool) -> dict[str, str]:
     ]
     if has_gpu:
         extras += [
+            ("small print and scans", ocr.is_installed(), INSTALL_ONNX_GPU),
             ("the fused decoder", find_spec("triton"), "run `pip install triton`"),
             ("the onnx backend", has_onnx_gpu(), INSTALL_ONNX_GPU),
             ("the tensorrt backend", tensorrt_module_name(), INSTALL_TENSORRT),

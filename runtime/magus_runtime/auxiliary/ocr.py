@@ -21,7 +21,7 @@ BACKEND = "onnx cpu fp32"
 _DETECTOR, _RECOGNIZER = "PP-OCRv6_det_small.onnx", "PP-OCRv6_rec_small.onnx"
 # Lines are found at the first size, or at the second if they are tiny, and read at the second.
 _SIDES_PX = (1024, 2560)
-_MIN_LINE_PX = 11
+_MIN_LINE_PX = 15  # of a found box, which has a margin; below it, some lines are missed
 _MAX_TALL, _MAX_WIDE, _OVERLAP = 3, 6, 0.1  # of a strip; a cut across lines splits their words
 _UPRIGHT_SCORE = 0.85  # upright print has a mean above 0.9, and inverted print below 0.8
 _CACHED_PICTURES = 256

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 _PROSE_CHARS = 25  # a shorter piece of text is more likely a cell of a table than a column's line
-_MIN_COLUMN_LINES = 6
+_MIN_COLUMN_LINES = 3
 
 
 class Box(NamedTuple):
