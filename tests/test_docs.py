@@ -16,7 +16,7 @@ from PIL import Image
 from magus import profile as profiles
 from magus_runtime.clips import Sound
 from magus_runtime.media import save_media
-from tests import videos
+from tests import printed, videos
 from tests.serving import served
 from tests.test_benchmark import bench, quick_ceilings  # noqa: F401
 
@@ -44,6 +44,8 @@ def desk(tmp_path, monkeypatch, studio_keys, tiny_vlm, tiny_siglip, photos):
     for name in ("hour.mp4", "talk.mp4", "videos/a.mp4"):
         videos.write(tmp_path / name, videos.scenes(("red", 2), ("blue", 2)))
     save_media(Sound(np.zeros(16_000, np.float32), 16_000), tmp_path, "talk")
+    printed.page().save("receipt.jpg")
+    printed.pdf(Path("lease.pdf"), printed.manual(2))
     Path("talk.srt").write_text(videos.srt((1, 3, "Taxes will fall.")))
     row = {"id": 1, "question": "Is it open?", "media": "door.jpg", "answer": "no"}
     Path("questions.jsonl").write_text(json.dumps(row))

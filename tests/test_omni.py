@@ -233,7 +233,7 @@ def test_any_picture_fits_its_share_and_the_towers_sizes(model, folder, height, 
 
 def test_more_tiles_are_pictures_that_each_fit_the_tower(model):
     most = model.options.image_tokens
-    whole, tiles = model.prepare(large := picture(900, 600)), model.prepare_tiles(large, 6 * most)
+    whole, tiles = model.prepare(large := picture(1800, 1200)), model.prepare_tiles(large, 6 * most)
     assert len(tiles) == 6
     assert all(len(tile.tokens) <= most and tile.reduction < whole.reduction for tile in tiles)
 
