@@ -63,7 +63,7 @@ def ticket(tmp_path_factory):
 def ask(service, ticket):
     service = service(expansion="auto", answer_tokens=256)
 
-    def run(reader, question="What is the adult fare?", media=ticket, history=(), **options):
+    def run(reader, question="What does an adult pay?", media=ticket, history=(), **options):
         job = service.prepare(question, media, None, service.settings(options), history=history)
         job.request.generate, job.request.choose = reader.generate, reader.choose
         return asyncio.run(job.run())
@@ -85,11 +85,24 @@ def test_a_confident_misreading_gives_way_to_what_is_printed(ask):
 
 def test_agreement_raises_confidence_and_disagreement_lowers_it(ask):
     def confidence(root, zoom):
-        return ask(Reader(root=root, read_text="17.40", zoom=zoom)).confidence
+        return ask(Reader(root=root, read_text="17.40", zoom=zoom), threshold=1).confidence
 
     alone = ask(Reader(root="17.40"), threshold=0).confidence
     all_agree, two_agree = confidence("17.40", "17.40"), confidence("11.90", "17.40")
     assert all_agree > 0.9 > two_agree > alone > confidence("11.90", "20.65")
+
+
+@pytest.mark.parametrize(
+    ("question", "root", "text", "zooms"),
+    [
+        ("What is the adult fare?", "11.90", "17.40", False),
+        ("What does an adult pay?", "17.40", "17.40", False),
+        ("What is the adult fare?", "11.90", "20.65", True),
+    ],
+)
+def test_a_crop_is_spared_where_the_text_settles_it(ask, question, root, text, zooms):
+    result = ask(reader := Reader(root=root, read_text=text, zoom="17.40"), question)
+    assert (("zoom" in reader.views), result.confidence >= 0.8) == (zooms, not zooms)
 
 
 def test_the_plain_answers_words_stand_if_it_was_right(ask):
@@ -191,8 +204,10 @@ def test_in_a_very_tall_picture_the_model_says_where_to_zoom(ask, tmp_path):
 
 
 def test_a_brief_answer_is_not_followed_by_a_tour_of_the_page(ask):
-    result = ask(Reader(root="11.90", read_text="The fare is 17.40.\n\nIt comes from 3.25 plus 9."))
-    assert result.trace.nodes[1].notes["read_text"] == "The fare is 17.40."
+    result = ask(
+        Reader(root="11.90", read_text="An adult pays 17.40.\n\nIt comes from 3.25 plus 9.")
+    )
+    assert result.trace.nodes[1].notes["read_text"] == "An adult pays 17.40."
 
 
 def test_a_failure_after_the_root_costs_no_answer(ask):

@@ -19,6 +19,7 @@ from magus.agents.reasoning.scoring import COPY_SCORE, LOOP_SCORE
 _WRONG_ANSWERS = 4
 # That a reading is right if what it claims is printed: one that had all the text, and any other.
 _PRINTED, _PRINTED_IN_PART = COPY_SCORE, 0.5
+_LABELLED = 0.85  # the line is a second witness
 _UNPRINTED_SHARE = 0.35  # of its own score, if it claims what should be printed and is not
 _DERIVED_SCORE = 0.85  # so sure of words of its own, one that had all the text has worked them out
 _UNSCORED = 0.5
@@ -36,6 +37,7 @@ class Reading(NamedTuple):
     support: float | None  # the share of the claim that is printed; None if nothing is
     has_all_text: bool = False
     is_off_kind: bool = False  # a bare number, where the plain answer shows that a date is wanted
+    is_labelled: bool = False  # it is printed on the only line that has the question's words
 
     @property
     def is_borne_out(self) -> bool:
@@ -48,6 +50,8 @@ class Reading(NamedTuple):
             return min(score, LOOP_SCORE) / _WRONG_ANSWERS
         if self.support is None:
             return min(score, COPY_SCORE) * (1 if self.action == "root" else _LATER_SHARE)
+        if self.is_labelled and self.is_borne_out:
+            return _LABELLED
         has_figure = any(len(number) > 1 for number in claim.numbers)  # one digit is a count
         if self.has_all_text and score >= _DERIVED_SCORE and (has_figure or self.action == "root"):
             return _PRINTED

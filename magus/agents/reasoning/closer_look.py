@@ -17,7 +17,7 @@ from magus.replies import clipped
 from magus.result import Evidence
 from magus.tasks import together
 from magus_runtime.index.keywords import matches, terms_of
-from magus_runtime.media.layout import Box
+from magus_runtime.media.layout import Box, TextLine
 from magus_runtime.player import PromptTooLongError, Watch
 
 _MIN_PRINT_CHARS = 12
@@ -69,7 +69,13 @@ class CloserLook:
             yield ([viewer.zoom_by_asking()] if has("zoom") else []) + tiles()
             return
         first = [viewer.read_text()] if has("read_text") else []
-        yield first + zoom(by_words=True) + (tiles() if self._is_thorough else [])
+        first += tiles() if self._is_thorough else []
+        # A crop costs as much as the plain answer, so it waits where the text may well settle it.
+        may_settle = self.readings[0].is_borne_out or self._labelled_line() is not None
+        if first and may_settle and not self._is_thorough:
+            yield first
+            first = []
+        yield first + zoom(by_words=True)
         if not self.best()[0].is_borne_out:
             yield zoom(by_words=False)
         # Tiles cost several times as much as all the rest, and read less well than the recogniser.
@@ -138,10 +144,19 @@ class CloserLook:
         support = claim.support(lines)[0] if self.has_print else None
         wants_date = any(root.claim.date for root in self.readings[:1])
         is_off_kind = wants_date and not (claim.date or claim.words)
+        line = self._labelled_line() if view.action == "read_text" and claim.numbers else None
+        is_labelled = line is not None and claim.support([line])[0] == 1
         self.readings.append(
-            Reading(view.action, answer, claim, support, has_all_text, is_off_kind)
+            Reading(view.action, answer, claim, support, has_all_text, is_off_kind, is_labelled)
         )
         self.views.append(view)
+
+    def _labelled_line(self) -> TextLine | None:
+        """The only one with all of the question's words, if it also has a number."""
+        lines = [line for own in self._viewer.lines.values() for line in own]
+        found = matches([line.text for line in lines], self._viewer.terms)
+        whole = [lines[match.number] for match in found if match.coverage == 1]
+        return whole[0] if len(whole) == 1 and any(map(str.isdigit, whole[0].text)) else None
 
     def _ending_like_the_root(self) -> Watch:
         """Where one sentence answered, a second paragraph only wanders through the page."""
