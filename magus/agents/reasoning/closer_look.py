@@ -37,8 +37,7 @@ class CloserLook:
 
     @property
     def has_print(self) -> bool:
-        lines = (line for own in self._viewer.lines.values() for line in own)
-        return sum(len(line.text) for line in lines) >= _MIN_PRINT_CHARS
+        return sum(len(line.text) for line in self._viewer.all_lines) >= _MIN_PRINT_CHARS
 
     @property
     def has_question_words(self) -> bool:
@@ -109,7 +108,7 @@ class CloserLook:
         """Where the answer is printed, or else what was looked at."""
         viewer, (best, _) = self._viewer, self.best()
         places = [(page, line) for page, lines in viewer.lines.items() for line in lines]
-        support, found = best.claim.support([line for _, line in places])
+        support, found = best.claim.support(viewer.all_lines)
         asked = [match.number for match in matches([p[1].text for p in places], viewer.terms)]
         if support < 0.5 or best.answer.beliefs:
             found = asked[:1]
@@ -140,8 +139,7 @@ class CloserLook:
 
     def _add(self, view: View, answer: Answer, has_all_text: bool) -> None:
         claim = Claim.of(answer.text, self._answering.question.text)
-        lines = [line for own in self._viewer.lines.values() for line in own]
-        support = claim.support(lines)[0] if self.has_print else None
+        support = claim.support(self._viewer.all_lines)[0] if self.has_print else None
         wants_date = any(root.claim.date for root in self.readings[:1])
         is_off_kind = wants_date and not (claim.date or claim.words)
         line = self._labelled_line() if view.action == "read_text" and claim.numbers else None
@@ -153,7 +151,7 @@ class CloserLook:
 
     def _labelled_line(self) -> TextLine | None:
         """The only one with all of the question's words, if it also has a number."""
-        lines = [line for own in self._viewer.lines.values() for line in own]
+        lines = self._viewer.all_lines
         found = matches([line.text for line in lines], self._viewer.terms)
         whole = [lines[match.number] for match in found if match.coverage == 1]
         return whole[0] if len(whole) == 1 and any(map(str.isdigit, whole[0].text)) else None

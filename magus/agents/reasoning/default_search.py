@@ -62,7 +62,6 @@ class DefaultSearch:
 
         answering.warn_of(self._answer)
         if not self.look.readings and any(page.lines is not None for page in self._viewer.pages):
-            self._viewer.lines = {page: page.lines for page in self._viewer.pages if page.lines}
             self.look.begin(root)  # for the pages to cite
         evidence = self.look.evidence(self._nodes[-1].score or 0.0) if self.look.readings else []
         return Searched(self._nodes, self._media, len(self._nodes) - 1, stop, evidence)

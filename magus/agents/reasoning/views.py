@@ -41,8 +41,15 @@ class Viewer:
     answering: Answering
     perception: Perception
     pages: Sequence[Page]
-    lines: dict[Page, Sequence[TextLine]] = field(default_factory=dict)
+    lines: dict[Page, Sequence[TextLine]] = field(init=False)
     _crops_seen: set[tuple[Page, tuple[int, ...]]] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.lines = {page: page.lines for page in self.pages if page.lines}
+
+    @property
+    def all_lines(self) -> list[TextLine]:
+        return [line for own in self.lines.values() for line in own]
 
     @property
     def terms(self) -> list[str]:
@@ -51,13 +58,12 @@ class Viewer:
         return terms_of(" ".join([question.stem or question.text, *choices]))
 
     async def recognize(self) -> None:
-        """Fills in `lines`, a page at a time, so that it can be cancelled between them."""
+        """Adds the pictures' `lines`, one at a time, so that it can be cancelled between them."""
         journal, recognizer = self.answering.journal, self.perception.recognizer
 
         def lines_of(page: Page) -> Sequence[TextLine]:
             return recognizer.recognize(page.load())
 
-        self.lines = {page: page.lines for page in self.pages if page.lines}
         try:
             for page in (page for page in self.pages if page.lines is None):
                 with journal.timing("answer: recognising text"):
@@ -153,7 +159,7 @@ class Viewer:
     ) -> tuple[Page, tuple[int, ...]] | None:
         """A page and its lines, the likeliest first."""
         places = [(page, index) for page, own in self.lines.items() for index in range(len(own))]
-        lines = [self.lines[page][index] for page, index in places]
+        lines = self.all_lines
         hits = matches([line.text for line in lines], self.terms) if by_words else []
         found = [hit.number for hit in hits[:_FOCUS_LINES]]
         for claim in (claim for claim in claims if claim.is_short and not hits):
