@@ -1,6 +1,5 @@
 """The Python API."""
 
-import asyncio
 import os
 from collections.abc import Sequence
 from typing import Self, Unpack
@@ -11,6 +10,7 @@ from magus.result import Result
 from magus.roles import ToolFunction
 from magus.service import Service
 from magus.tasks import run_blocking
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import MediaPath
 
 
@@ -61,7 +61,7 @@ class Magus:
         """`ask` as a coroutine. Cancelling it stops the search and frees its memory."""
         settings, outputs = self._service.settings(options), Outputs(out, trace)
         prepare = self._service.prepare
-        job = await asyncio.to_thread(prepare, question, media, choices, settings, outputs)
+        job = await in_thread(prepare, question, media, choices, settings, outputs)
         return await job.run()
 
     def add_action(

@@ -1,28 +1,34 @@
 """`magus batch`: many questions at once, resumable."""
 
-import asyncio
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from magus.batch_input import Row, RowId, read_rows
 from magus.batch_output import AnswerFile, OutputRow
 from magus.bundle import Manifest
-from magus.footage import subtitles_beside
 from magus.job import Job
 from magus.outputs import Outputs
+from magus.pipeline.documents import UNREAD_SCANS
+from magus.pipeline.sidecars import subtitles_beside
 from magus.profile import MODEL_KEYS, Profile, SearchSettings
 from magus.service import Service
 from magus.tasks import run_blocking, together
 from magus_engines.cache import digest_of, file_digest
 from magus_engines.errors import InputError, first_line
 from magus_engines.progress import progress_bar
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import media_kind
+from magus_runtime.perception import OTHER_SOUND, UNHEARD
 
 # Enough to fill the steps. More would only hold more photos, and lose more work to a kill.
 ROWS_IN_FLIGHT = 8
+# A model failed, which it may not the next time. By their words, since stored rows have only those.
+_MISSED_INPUT = re.compile(rf"(?:^|: )(?:(?:speech|sound) {UNHEARD}|{UNREAD_SCANS}): ")
 
 
 class Tally(NamedTuple):
@@ -69,6 +75,14 @@ def settings_record(service: Service, profile: Profile, search: SearchSettings) 
     }
 
 
+def missed_input(answer: OutputRow) -> str | None:
+    return next(filter(_MISSED_INPUT.search, answer.get("warnings", ())), None)
+
+
+def _lacks_sound_names(answer: OutputRow) -> bool:
+    return any(f"{OTHER_SOUND} {UNHEARD}" in warning for warning in answer.get("warnings", ()))
+
+
 class Batch:
     """Fills one file of answers. `magus eval` extends it for each of its arms."""
 
@@ -91,6 +105,10 @@ class Batch:
             self.answers = {old["id"]: old for old in file.rows}
             todo = [row for row in rows if row.id not in self.answers]
             errors = run_blocking(self.answer_all(todo, settings, file))
+        if count := sum(_lacks_sound_names(self.answers[row.id]) for row in rows):
+            self._notes.insert(
+                0, f"{count} lack the names of sounds, and are redone once hearing.sound loads"
+            )
         num_kept = len(rows) - len(todo)
         return Tally(len(todo) - len(errors), num_kept, [*line_errors, *errors], self._notes)
 
@@ -102,6 +120,8 @@ class Batch:
             return True
         if "skipped" in old["trace"]["stops"] and not self.search.plan_only:
             return False
+        if missed_input(old) or (_lacks_sound_names(old) and self._can_name_sounds):
+            return False
         try:
             is_same_row = old.get("row_digest") == self.row_digest(row)
             return is_same_row and old.get("media_digest") == self.media_digest(row)
@@ -112,6 +132,10 @@ class Batch:
                 f"id {row.id!r}: kept, but {error.filename} cannot be read to check it"
             )
             return True
+
+    @cached_property
+    def _can_name_sounds(self) -> bool:
+        return self.service.models().perception.can_name_sounds()
 
     async def answer_all(
         self, rows: list[Row], settings: dict[str, Any], file: AnswerFile
@@ -125,6 +149,8 @@ class Batch:
                 except Exception as error:  # whatever the cause, the row fails alone
                     errors.append(f"id {row.id!r}: {first_line(error)}")
                     answer = {"error": first_line(error)}
+                if missed := missed_input(answer):
+                    errors.append(f"id {row.id!r}: {missed}")
                 self.answers[row.id] = {"id": row.id} | answer
                 file.append(self.answers[row.id])
                 update(advance=1)
@@ -135,8 +161,8 @@ class Batch:
         return errors
 
     async def answer(self, row: Row) -> OutputRow:
-        job = await asyncio.to_thread(self.prepare, row)
-        media_digest = await asyncio.to_thread(self.media_digest, row)
+        job = await in_thread(self.prepare, row)
+        media_digest = await in_thread(self.media_digest, row)
         result = await job.run()
         result.warnings.extend(row.warnings)
         return result.to_dict() | {"row_digest": self.row_digest(row), "media_digest": media_digest}
@@ -154,7 +180,7 @@ class Batch:
 
     def media_digest(self, row: Row) -> str:
         _, paths = row.parse()
-        digests = [self.service.cache.remembered(path, file_digest) for path in paths]
+        digests = [self.service.cache.notes.digest(path, file_digest) for path in paths]
         for path in paths:
             if (beside := subtitles_beside(path)) and media_kind(path) in ("video", "audio"):
                 digests += map(file_digest, beside)

@@ -63,7 +63,7 @@ class Manifest(BaseModel):
                 if (size_bytes := path.stat().st_size) != wanted.size_bytes:
                     sizes = f"{size_bytes:,} bytes, not {wanted.size_bytes:,}"
                     raise _damaged(folder, f"{name} has {sizes}{hint}")
-                if cache.remembered(path, checksum, "xxh128") != wanted.xxh128:
+                if cache.notes.digest(path, checksum, "xxh128") != wanted.xxh128:
                     raise _damaged(folder, f"{name} does not match its checksum{hint}")
             except OSError as error:
                 raise _damaged(folder, f"cannot read {name} ({error.strerror})") from error

@@ -31,6 +31,7 @@ from magus.flags import (
     Device,
     Encoding,
     Expansion,
+    Language,
     PlanOnly,
     Profile,
     Seed,
@@ -43,6 +44,7 @@ from magus_engines.errors import InputError, MagusError, first_line, is_out_of_m
 
 if TYPE_CHECKING:
     from magus.library import Outcome
+    from magus.profile import SearchOptions
     from magus.service import Service
 
 _LINES_SHOWN = 10  # of a batch's errors; its output file has them all
@@ -55,7 +57,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-cache = typer.Typer(help="List or clear the engines and indexes on disk.", rich_markup_mode=None)
+cache = typer.Typer(help="List or clear all that magus stores.", rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 
 Recordings = Annotated[list[str], Argument(metavar="RECORDING", help="Files or folders.")]
@@ -126,6 +128,7 @@ def ask(
     task: Task = None,
     plan_only: PlanOnly = None,
     encoding: Encoding = None,
+    language: Language = None,
 ) -> None:
     """Answer a question, make media, or both. Options left out come from the profile."""
     with _service(profile, backend, device) as service:
@@ -168,6 +171,7 @@ def batch(
     task: Task = None,
     plan_only: PlanOnly = None,
     encoding: Encoding = None,
+    language: Language = None,
 ) -> None:
     """Answer a file of questions concurrently. Exits 1 if any row failed."""
     with _service(profile, backend, device) as service:
@@ -185,6 +189,7 @@ def batch(
 def index(
     names: Recordings,
     encoding: Encoding = None,
+    language: Language = None,
     profile: Profile = "small",
     backend: Backend = None,
     device: Device = None,
@@ -193,8 +198,38 @@ def index(
     with _service(profile, backend, device) as service:
         from magus import library
 
-        encoding = service.settings({"encoding": encoding}).encoding
-        _exit_after(library.index(service, names, encoding, print))
+        options: SearchOptions = {"encoding": encoding, "language": language}
+        _exit_after(library.index(service, names, options, print))
+
+
+@app.command()
+def transcript(
+    name: Annotated[str, Argument(metavar="FILE", help="A video, a sound or subtitles.")],
+    as_json: Annotated[
+        bool, Option("--json", help="Print a list of start_s, end_s, text.")
+    ] = False,
+    as_srt: Annotated[bool, Option("--srt", help="Print SubRip.")] = False,
+    as_vtt: Annotated[bool, Option("--vtt", help="Print WebVTT.")] = False,
+    encoding: Encoding = None,
+    language: Language = None,
+    profile: Profile = "small",
+    backend: Backend = None,
+    device: Device = None,
+) -> None:
+    """Print the transcript that a question would use."""
+    if as_json + as_srt + as_vtt > 1:
+        raise InputError("give only one of --json, --srt and --vtt")
+    with _service(profile, backend, device) as service:
+        from magus import library
+        from magus.pipeline import transcript_formats as formats
+
+        cues, notes = library.transcript(
+            service, name, {"encoding": encoding, "language": language}
+        )
+    chosen = {formats.as_json: as_json, formats.as_srt: as_srt, formats.as_vtt: as_vtt}
+    print(next(filter(chosen.get, chosen), formats.as_text)(cues), end="")
+    for warning in notes:
+        tell(f"warning: {warning}")
 
 
 @app.command()
@@ -288,15 +323,17 @@ def list_cache(as_json: AsJson = False, profile: Profile = "small") -> None:
     from magus import storage
     from magus.profile import load_profile
 
-    report = storage.survey(load_profile(profile).runtime)
+    report = storage.survey(load_profile(profile))
     print(json.dumps(report, indent=2) if as_json else storage.describe(report))
 
 
 @cache.command("clear")
 def clear_cache(
-    part: Annotated[Literal["indexes", "engines"] | None, Argument(help="Only these.")] = None,
+    part: Annotated[
+        Literal["indexes", "engines", "uploads", "notes"] | None, Argument(help="Only these.")
+    ] = None,
 ) -> None:
-    """Delete indexes and engines, except those in use. They are built again when needed."""
+    """Delete all that is not in use. All but the uploads is built again when needed."""
     from magus import storage
 
     freed_bytes, kept_bytes = storage.clear(part)

@@ -52,6 +52,12 @@ Encoding = Annotated[
     str | None,
     Option(metavar="NAME", help="Of all subtitles with no byte-order mark, as in windows-1252."),
 ]
+Language = Annotated[
+    str | None,
+    Option(
+        metavar="CODE|NAME", help="That is spoken, as in de or German. By default it is detected."
+    ),
+]
 
 
 def search_options(context: typer.Context) -> "SearchOptions":

@@ -1,30 +1,32 @@
-"""A request's recordings, their subtitles, and their indexes."""
+"""A request's recordings, their transcripts, and their indexes."""
 
-import glob
 import os
-import re
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from magus.journal import Journal
+from magus.pipeline.sidecars import subtitles_beside
+from magus.pipeline.transcript import SubtitleCache, Transcript
 from magus_engines.errors import InputError
 from magus_runtime.clips import Cue
 from magus_runtime.index.frame_index import FrameIndex
 from magus_runtime.index.indexer import Indexer
-from magus_runtime.media import MediaError, MediaPath, Subtitles, media_kind
-from magus_runtime.media.subtitles import SUFFIXES, EncodingError, open_subtitles
+from magus_runtime.media import MediaError, MediaPath, Subtitles
+from magus_runtime.media.subtitles import EncodingError
+from magus_runtime.perception import UNHEARD, Percept, Perception
 
 
 @dataclass(eq=False)
 class Footage:
+    """Its methods block."""
+
     path: MediaPath
     source: Any  # an open video, sound or subtitle file
     is_long: bool = True
-    cues: list[Cue] = field(default_factory=list)
+    language: str | None = None  # that is spoken, if the user has named it
+    transcript: Transcript | None = None
     frames: FrameIndex | None = None
 
     @property
@@ -36,71 +38,55 @@ class Footage:
         return self.source.duration_s
 
     @property
+    def cues(self) -> list[Cue]:
+        return self.transcript.cues if self.transcript else []
+
+    @property
     def is_indexed(self) -> bool:
         """A long sound in which nothing is said has nothing to search."""
         return self.is_long and bool(self.frames or self.cues)
 
-    def index(
-        self,
-        indexer: Indexer,
-        journal: Journal,
-        encoding: str | None,
-        stop: threading.Event | None = None,
-    ) -> None:
-        """Fills in `cues` and `frames`. It blocks."""
-        source = self.source
-        if isinstance(source, Subtitles):
-            self.cues = source.cues
-            return
-        if not self.cues:
-            beside = subtitles_beside(self.path)
-            if len(beside) > 1:
-                names = ", ".join(path.name for path in beside)
-                journal.warn(f"none of {names} was read; give the right one with -i")
-            elif beside:
-                try:
-                    self.cues = open_subtitles(beside[0], encoding).cues
-                except EncodingError:
-                    raise
-                except MediaError as error:  # the user did not ask for this file
-                    journal.warn(f"{error}; it was passed over")
-        if source.kind == "video":
-            self.frames = indexer.frames(self.path, source, stop)
+    def find_subtitles(self, cache: SubtitleCache, encoding: str | None, journal: Journal) -> None:
+        """Those beside it, or else its own track."""
+        beside = subtitles_beside(self.path, self.language)
+        if len(beside) > 1:
+            names = ", ".join(path.name for path in beside)
+            journal.warn(f"none of {names} was read; give the right one with -i, or --language")
+        elif beside:
+            try:
+                subtitles, self.transcript = cache.open(beside[0], encoding)
+                journal.warn(*subtitles.warnings)
+            except EncodingError:
+                raise
+            except MediaError as error:  # the user did not ask for this file
+                journal.warn(f"{error}; it was passed over")
+        if not self.transcript and (cues := self.source.cues):
+            self.transcript = Transcript(cues)
+
+    def perceive(self, perception: Perception, num_media: int) -> Percept:
+        """As a whole, as a short one is."""
+        return perception.perceive(self.source, num_media, self.language, self.cues)
+
+    def transcribe(self, indexer: Indexer, journal: Journal) -> None:
+        if not self.transcript and self.source.has_audio:
+            self.transcript = Transcript(indexer.speech(self.path, self.source, self.language))
+            journal.backends["speech"] = indexer.whisper.backend
+
+    def index(self, indexer: Indexer, journal: Journal) -> None:
+        """Fills in `frames`, and the transcript if there are no subtitles."""
+        if self.source.kind == "video":
+            self.frames = indexer.frames(self.path, self.source)
             journal.warn(*self.frames.warnings)
             journal.backends["retrieval"] = str(indexer.embedder.placement)
-        if not (cues := self.cues or source.cues) and source.has_audio:
-            try:
-                cues = indexer.speech(self.path, source, stop)
-                journal.backends["speech"] = indexer.whisper.backend
-            except InputError as error:
-                if self.frames is None:
-                    raise
-                journal.warn(f"{self.name}: speech could not be perceived: {error}")
-        self.cues = cues
-        journal.warn(*source.warnings)
-
-
-def subtitles_beside(path: MediaPath) -> list[Path]:
-    """For talk.mp4, talk.srt; or else those like talk.en.srt, as players look for them."""
-    video = Path(path)
-    found = sorted(video.parent.glob(f"{glob.escape(video.stem)}.*"))
-    by_stem = {file.stem: file for file in reversed(found) if file.suffix.lower() in SUFFIXES}
-    if exact := by_stem.get(video.name) or by_stem.get(video.stem):
-        return [exact]
-    # talk.final.srt is that of talk.final.mp4, if there is one.
-    others = tuple(f"{f.stem}." for f in found if f.stem != video.stem and _is_recording(f))
-    tagged = re.compile(rf"{re.escape(video.stem)}({re.escape(video.suffix)})?\.\D+")
-    return sorted(
-        file
-        for stem, file in by_stem.items()
-        if tagged.fullmatch(stem) and not file.name.startswith(others)
-    )
-
-
-def _is_recording(path: Path) -> bool:
-    with suppress(MediaError):
-        return media_kind(path) in ("video", "audio")
-    return False
+        try:
+            self.transcribe(indexer, journal)
+        except InputError as error:
+            if self.frames is None:
+                raise
+            journal.warn(f"{self.name}: speech {UNHEARD}: {error}")
+        journal.warn(*self.source.warnings)
+        if self.transcript:
+            self.transcript.prepared()
 
 
 def with_subtitles(given: Sequence[Footage]) -> list[Footage]:
@@ -111,6 +97,10 @@ def with_subtitles(given: Sequence[Footage]) -> list[Footage]:
             nearest = [*reversed(given[:index]), *given[index + 1 :]]
             owner = next((f for f in nearest if not isinstance(f.source, Subtitles)), None)
             if owner and owner.is_long:
-                owner.cues = sorted({*owner.cues, *file.source.cues})
+                if owner.transcript:
+                    cues = dict.fromkeys([*owner.cues, *file.cues])
+                    owner.transcript = Transcript(sorted(cues, key=attrgetter("start_s")))
+                else:
+                    owner.transcript = file.transcript
                 kept.remove(file)
     return kept

@@ -26,6 +26,7 @@ from magus.studio import Confirm, Studio
 from magus.symphony import Symphony
 from magus.tasks import cancel_all
 from magus_engines.errors import InputError, first_line
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import Picture
 from magus_runtime.media.layout import Box
 from magus_runtime.model import LocalModel, Request
@@ -157,7 +158,7 @@ class Job:
                     errors[index] = error
 
         if self.symphony and any(step.task == "understand" for step in steps):
-            await self.symphony.index(self.scene.footage, self.settings.encoding)
+            await self.symphony.index(self.scene.footage)
 
         expires_at = None
         if (deadline_s := self.settings.deadline) is not None:
@@ -254,8 +255,9 @@ class Job:
     async def _glancing_at(self, scene: Scene, footage: list[Footage]) -> Scene:
         """With the long ones among these perceived as if they were short."""
         for recording in (recording for recording in footage if recording.is_long):
-            percept = await self.studio.perceive(recording.source, len(scene.paths))
-            self.journal.warn(*(f"{recording.name}: {warning}" for warning in percept.warnings))
+            percept = await in_thread(recording.perceive, self.studio.perception, len(scene.paths))
+            self.journal.backends |= percept.backends
+            self.journal.warn_of(recording.path, percept.warnings)
             scene = scene.followed_by(Scene(kinds=percept.kinds, parts=percept.parts))
         return scene
 

@@ -1,7 +1,8 @@
 """What one request notes on its way: warnings, what ran where, and where the time went."""
 
+import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -33,6 +34,10 @@ class Journal:
 
     def warn(self, *warnings: str) -> None:
         self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+
+    def warn_of(self, path: str | os.PathLike[str], warnings: Iterable[str]) -> None:
+        name = os.fspath(path)
+        self.warn(*(text if repr(name) in text else f"{name}: {text}" for text in warnings))
 
     def announce(self, name: str, fields: dict[str, Any]) -> None:
         self.listener(name, fields | {"step": current_step.get()})

@@ -66,6 +66,7 @@ class LongVideoSettings(_Section):
     full_scan: bool
     grade_frames: int = Field(ge=1, le=1024)
     look_frames: int = Field(ge=1, le=1024)
+    transcript_pages: int = Field(ge=1)
     agents: list[Literal["grounding", "perception", "caption", "reflection"]]
     max_actions: int = Field(ge=1, le=256)
     reflections: int = Field(ge=0, le=16)
@@ -123,6 +124,7 @@ class SearchSettings(_Section):
     top_p: float = Field(ge=0, le=1)
     seed: int
     encoding: str | None = None
+    language: str | None = None
     prompt_order: Literal["media_first", "role_first"]
     closed_confidence: Literal["normalised", "raw"]
 
@@ -140,6 +142,7 @@ class SearchOptions(TypedDict, total=False):
     deadline: float | None
     seed: int | None
     encoding: str | None
+    language: str | None
     task: str | None
     plan_only: bool | None
 

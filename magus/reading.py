@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from magus.profile import Profile
 from magus.scene import Scene
 from magus_runtime.media import Document, MediaPath, Picture, count_pixels, media_kind, open_media
 from magus_runtime.media.files import CHANGED, unreadable
+from magus_runtime.media.subtitles import EncodingError
 from magus_runtime.perception import Percept, ReadingLimits
 from magus_runtime.prompt import Message, Part
 
@@ -23,6 +26,7 @@ from magus_runtime.prompt import Message, Part
 _LARGE_PIXELS = 4_000_000
 _large_photos = ThreadPoolExecutor(1)
 _CLOSER_PIXELS = 24e6  # the most that is kept of a picture while it is looked at again
+_LARGE_SUBTITLE_BYTES = 2**20
 _NUM_EARLIER_TEXTS = 3  # of a conversation, in which a generator's "it" is looked for
 
 T = TypeVar("T")
@@ -42,12 +46,14 @@ def files_of(turns: Sequence[Turn]) -> list[Path]:
 def probe(path: Path, profile: Profile) -> tuple[str, bool]:
     """Its kind, and whether it is long enough to be indexed. It blocks."""
     if (kind := media_kind(path)) == "subtitles":
+        if path.stat().st_size > _LARGE_SUBTITLE_BYTES:
+            return kind, True
+        with suppress(EncodingError):  # a question can still name it
+            open_media(path)
         return kind, False
-    source = (
-        _large_photos.submit(open_media, path).result() if kind == "image" else open_media(path)
-    )
+    source = _in_turn(open_media, path)
     if isinstance(source, Document):
-        _large_photos.submit(source.page, 1).result()  # only decoding tells that it is damaged
+        _as_a_large_photo(source.page, 1)  # only decoding tells that it is damaged
         return kind, source.num_pages > ReadingLimits(**profile.reading.model_dump()).max_pages_read
     return kind, getattr(source, "duration_s", 0) > profile.long_video.over_s
 
@@ -71,7 +77,7 @@ def perceive(
     detail: Detail,
 ) -> Perceived:
     """All but the long recordings. It blocks."""
-    short = {recording.path: recording.source for recording in footage if not recording.is_long}
+    short = {recording.path: recording for recording in footage if not recording.is_long}
     perception, journal, perceived = reader.perception, reader.journal, Perceived({}, [])
 
     def see(path: MediaPath) -> Percept:
@@ -93,10 +99,10 @@ def perceive(
             percept, pages = reader.read(cast(Document, open_media(path)), questions, len(paths))
             perceived.pages.extend(pages)
         elif path in short:
-            percept = perception.perceive(short[path], len(paths))
+            percept = short[path].perceive(perception, len(paths))
         else:
             continue
-        journal.warn(*(f"{os.fspath(path)}: {warning}" for warning in percept.warnings))
+        journal.warn_of(path, percept.warnings)
         journal.backends |= percept.backends
         perceived.percepts[Path(path)] = percept
     return perceived
@@ -104,7 +110,12 @@ def perceive(
 
 def _in_turn(work: Callable[[MediaPath], T], path: MediaPath) -> T:
     is_large = count_pixels(path) > _LARGE_PIXELS
-    return _large_photos.submit(work, path).result() if is_large else work(path)
+    return _as_a_large_photo(work, path) if is_large else work(path)
+
+
+def _as_a_large_photo(work: Callable[..., T], *arguments: object) -> T:
+    """In the caller's context, so that a request that was cancelled meanwhile decodes nothing."""
+    return _large_photos.submit(copy_context().run, work, *arguments).result()
 
 
 def _load(path: MediaPath) -> Picture:

@@ -1,6 +1,5 @@
 """What a step of a plan works on, and what its search leaves."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import NamedTuple, Self
 from magus.footage import Footage
 from magus.pipeline.pages import Page
 from magus.result import Evidence, Node
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import Picture, open_media
 from magus_runtime.processors.base import Source
 from magus_runtime.prompt import Message, Part
@@ -45,7 +45,7 @@ class Scene:
     async def reference(self) -> Picture | None:
         if not isinstance(self.picture, Path):
             return self.picture
-        opened = await asyncio.to_thread(open_media, self.picture)
+        opened = await in_thread(open_media, self.picture)
         return opened if isinstance(opened, Picture) else None
 
 

@@ -18,6 +18,7 @@ from magus.job import Job, Order
 from magus.journal import Journal
 from magus.outputs import Outputs
 from magus.pipeline.documents import DocumentReader
+from magus.pipeline.transcript import SubtitleCache
 from magus.pipeline.typed_choices import split_choices
 from magus.profile import Profile, RuntimeSettings, SearchOptions, SearchSettings
 from magus.question import Question
@@ -35,7 +36,7 @@ from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.budget import GIB, MemoryBudget, model_bytes
 from magus_runtime.embedding import Embedder
 from magus_runtime.hearing.sounds import Clap
-from magus_runtime.hearing.speech import Whisper
+from magus_runtime.hearing.speech import Whisper, language_code
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.store import IndexStore
@@ -73,7 +74,8 @@ class Service:
         self._can_plan = False
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._recognizer = TextRecognizer()
-        self._precedence = Precedence()
+        self._precedence, self._subtitles = Precedence(), SubtitleCache()
+        self._index_store = IndexStore(int(profile.runtime.index_cache_gib * GIB))
 
         self._resources = ExitStack()
         # Also at exit and on collection, for those who never call close().
@@ -93,9 +95,10 @@ class Service:
         model, settings = self.profile.model, self.profile.long_video
         placement = Placement.resolve(model.backend, model.device, settings.precision)
         embedder = Embedder(settings.retrieval, placement, self.cache, self._shelf)
-        store = IndexStore(int(self.profile.runtime.index_cache_gib * GIB))
         models = embedder, self._whisper, self._recognizer
-        return Indexer(store, self.cache, *models, settings.gap_s, self._precedence)
+        return Indexer(
+            self._index_store, self.cache, *models, settings.gap_s, self._precedence, self._closing
+        )
 
     def models(self, beside: Iterable[str] = ()) -> Models:
         """`beside` names, as `serve.preload` does, what must fit too before any is downloaded."""
@@ -120,6 +123,8 @@ class Service:
         self.catalogue.require(settings.actions)
         if settings.encoding is not None:
             checked_encoding(settings.encoding)
+        if settings.language is not None:
+            return settings.replaced({"language": language_code(settings.language)})
         return settings
 
     def prepare(
@@ -147,7 +152,7 @@ class Service:
         journal = Journal()
         over_s = self.profile.long_over_s(settings.task)
         with journal.timing("reading"):
-            footage = self._open(paths, kinds, settings.encoding, over_s)
+            footage = self.open_recordings(paths, kinds, settings, over_s, journal)
         infers_yes_no = bool(paths) and not is_conversation
         order = Order(text, list(choices or ()) or None, kinds, outputs or Outputs(), infers_yes_no)
 
@@ -172,21 +177,61 @@ class Service:
         return Job(model, studio, symphony, journal, self.catalogue, settings, order, scene)
 
     def prompt(
-        self, turns: Sequence[Turn], encoding: str | None, journal: Journal, is_tiled: bool = False
+        self,
+        turns: Sequence[Turn],
+        options: SearchOptions,
+        journal: Journal,
+        is_tiled: bool = False,
     ) -> Prompt:
         """For the bare model, to which no recording is long. It blocks."""
         paths: list[MediaPath] = [*reading.files_of(turns)]
         kinds = self._kinds(paths)
-        footage = self._open(paths, kinds, encoding or self.profile.search.encoding, math.inf)
+        footage = self.open_recordings(paths, kinds, self.settings(options), math.inf, journal)
         journal.warn(*self.model().warnings)
         questions, reader = reading.questions_of(turns), self._reader(journal)
         detail: reading.Detail = "tiled" if is_tiled else "plain"
         percepts, _ = reading.perceive(paths, kinds, footage, reader, questions, detail)
         return Prompt(reading.messages_of(turns, percepts))
 
+    def open_recording(
+        self, path: MediaPath, settings: SearchSettings, journal: Journal
+    ) -> Footage:
+        """To be indexed, whatever its length. It blocks."""
+        return self.open_recordings([path], [media_kind(path)], settings, -1, journal)[0]
+
+    def open_recordings(
+        self,
+        paths: Sequence[MediaPath],
+        kinds: Sequence[str],
+        settings: SearchSettings,
+        over_s: float,
+        journal: Journal,
+    ) -> list[Footage]:
+        """With their subtitles, if they have any. It blocks."""
+        given = []
+        # Each turn of a conversation may name it again, and not in the same spelling.
+        named = {Path(path): (path, kind) for path, kind in zip(paths, kinds, strict=True)}
+        for path, kind in named.values():
+            source: Any
+            if kind == "subtitles":
+                source, transcript = self._subtitles.open(path, settings.encoding)
+                journal.warn(*source.warnings)
+            elif kind in ("video", "audio"):
+                source, transcript = open_media(path, device=str(self.placement.device)), None
+            else:
+                continue
+            is_long = source.duration_s > over_s
+            given.append(Footage(path, source, is_long, settings.language, transcript))
+        footage = with_subtitles(given)
+        has_loose_subtitles = any(each.source.kind == "subtitles" for each in footage)
+        for recording in footage:
+            if not recording.transcript and (recording.is_long or not has_loose_subtitles):
+                recording.find_subtitles(self._subtitles, settings.encoding, journal)
+        return footage
+
     def _reader(self, journal: Journal) -> DocumentReader:
         def index(document: Document) -> AbstractContextManager[PageIndex]:
-            return self.indexer.pages(document, self._closing)
+            return self.indexer.pages(document)
 
         return DocumentReader(self.models().perception, index, journal)
 
@@ -202,24 +247,6 @@ class Service:
     def _kinds(self, paths: list[MediaPath]) -> list[str]:
         self.profile.runtime.require_few(len(paths))
         return [media_kind(path) for path in paths]
-
-    def _open(
-        self, paths: list[MediaPath], kinds: list[str], encoding: str | None, over_s: float
-    ) -> list[Footage]:
-        footage = []
-        # Each turn of a conversation may name it again, and not in the same spelling.
-        named = {
-            Path(p): p
-            for p, kind in zip(paths, kinds, strict=True)
-            if kind not in ("image", "document")
-        }
-        for path in named.values():
-            recording = Footage(
-                path, open_media(path, encoding=encoding, device=str(self.placement.device))
-            )
-            recording.is_long = recording.duration_s > over_s
-            footage.append(recording)
-        return with_subtitles(footage)
 
     def _load(self, beside: Iterable[str]) -> Models:
         profile, runtime, shelf = self.profile, self.profile.runtime, self._shelf

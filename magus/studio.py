@@ -1,6 +1,5 @@
 """One request's use of the generators, within the profile's limits on downloads and time."""
 
-import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -8,6 +7,7 @@ from magus.journal import Journal
 from magus.profile import RuntimeSettings
 from magus_engines.errors import InputError
 from magus_runtime.budget import GIB
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import Perceivable, Picture
 from magus_runtime.perception import Percept, Perception
 from magus_runtime.processors.base import Source
@@ -65,6 +65,6 @@ class Studio:
         return list(made.outputs)
 
     async def perceive(self, source: Perceivable, num_media: int = 1) -> Percept:
-        percept = await asyncio.to_thread(self.perception.perceive, source, num_media)
+        percept = await in_thread(self.perception.perceive, source, num_media)
         self._journal.backends |= percept.backends
         return percept

@@ -24,7 +24,7 @@ BASE = {"model": "magus-base", "max_tokens": 8}
 def served(profile_path, api_key=None, awaits_ready=True):
     profile = load_profile(profile_path)
     with closing(Worker(profile)) as worker:
-        server = Server(Gateway(profile, worker), "127.0.0.1", 0, api_key)
+        server = Server(Gateway(profile, worker, bool(api_key)), "127.0.0.1", 0, api_key)
         thread = threading.Thread(target=lambda: asyncio.run(server.run()))
         thread.start()
         key = api_key or "none"

@@ -4,9 +4,15 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from magus.batch_output import AnswerFile
+from magus_engines.errors import ModelError
+from magus_runtime.clips import Cue, Sound
+from magus_runtime.hearing.sounds import Clap
+from magus_runtime.hearing.speech import Heard, Whisper
+from magus_runtime.media import save_media
 
 
 class Batch:
@@ -190,3 +196,38 @@ def test_rows_as_tables_export_them(batch):
     assert 'the key "Image" is ignored' in batch.answers[4]["warnings"][-2]
     assert 'the key "options" is ignored' in batch.answers[4]["warnings"][-1]
     assert 'id 4: the key "Image"' in batch.stderr
+
+
+def test_a_row_that_a_listener_failed_is_counted_and_redone(
+    tmp_path, run_magus, profile, hearing_keys, monkeypatch
+):
+    broken = {"speech", "sound"}
+
+    def unless_broken(name, result):
+        def work(*_):
+            if name in broken:
+                raise ModelError(f"cannot load it; check hearing.{name}")
+            return result
+
+        return work
+
+    heard = Heard([Cue(0, 1, "hello")], "en", [])
+    monkeypatch.setattr(Whisper, "hear", unless_broken("speech", heard))
+    monkeypatch.setattr(Clap, "name_sounds", unless_broken("sound", ["rain"]))
+    monkeypatch.setattr(Clap, "require_room", unless_broken("sound", None))
+    noise = np.random.default_rng(0).normal(0, 0.1, 160_000)
+    batch = Batch(tmp_path, run_magus, profile(**hearing_keys))
+    batch.write(
+        row("heard", media=str(save_media(Sound(noise, 16_000), tmp_path, "a"))),
+        row("plain", media=None),
+    )
+    for mended, status, summary in [
+        (None, 1, "1 answered, 0 kept from before, 1 failed"),
+        ("speech", 0, "1 answered, 1 kept from before, 0 failed"),
+        (None, 0, "0 answered, 2 kept"),
+        ("sound", 0, "1 answered, 1 kept"),
+        (None, 0, "0 answered, 2 kept"),
+    ]:
+        broken.discard(mended)
+        assert (batch.run(), summary in batch.stderr) == (status, True), batch.stderr
+        assert ("names of sounds" in batch.stderr) == (broken == {"sound"})

@@ -94,7 +94,7 @@ def test_it_reads_print_with_no_network_and_no_hub_cache(exported, tmp_path):
 
 def test_it_asks_finds_and_indexes_with_no_network_and_no_hub_cache(exported, photos, tmp_path):
     bundle, scenes = exported[1], videos.scenes(("red", 3), ("blue", 3))
-    sound = 0.1 * np.random.default_rng(0).standard_normal(6 * 16_000)
+    sound = 0.1 * np.random.default_rng(0).standard_normal(9 * 16_000)  # so Whisper is asked
     video = videos.write(tmp_path / "clip.mp4", scenes, sound=sound)
     commands = [
         ["ask", "Is it?", "-i", photos[0]],

@@ -59,7 +59,7 @@ def test_it_is_found_by_content_and_hashed_once(
     indexer, five_minutes, embedded, tmp_path, monkeypatch
 ):
     hashed = []
-    monkeypatch.setattr(cache, "_SMALL_BYTES", 0)
+    monkeypatch.setattr("magus_engines.digest_notes.is_settled", lambda _: True)
     monkeypatch.setattr(indexing, "file_digest", lambda p: hashed.append(p) or cache.file_digest(p))
     path = shutil.copy(five_minutes, tmp_path / "old.mp4")
     first = indexer().frames(path)
@@ -75,16 +75,20 @@ def test_it_is_found_by_content_and_hashed_once(
 
 def test_vectors_and_speech_are_keyed_apart(indexer, tiny_clip, embedded, tmp_path, monkeypatch):
     heard = []
-    monkeypatch.setattr(speech.Whisper, "hear", lambda *_: heard.append(1) or [(0, 1, "hello")])
+    monkeypatch.setattr(
+        speech.Whisper, "hear", lambda *_: heard.append(1) or ([(0, 1, "hello")], None, [])
+    )
     monkeypatch.setattr(speech.Whisper, "digest", lambda self, _: self.name)
-    path = videos.write(tmp_path / "a.mp4", scenes(("red", 1)), sound=np.sin(np.arange(16_000)) / 2)
+    path = videos.write(
+        tmp_path / "a.mp4", scenes(("red", 1)), sound=np.sin(np.arange(160_000)) / 2
+    )
 
     def work(**changes):
         embedded.clear()
         heard.clear()
         maker = indexer(**changes)
         maker.frames(path)
-        assert maker.speech(path, open_media(path)) == [(0, 1, "hello")]
+        assert maker.speech(path, open_media(path), None) == [(0, 1, "hello")]
         return bool(embedded), bool(heard)
 
     assert [work(), work()] == [(True, True), (False, False)]
@@ -100,8 +104,8 @@ def test_damage_that_only_listening_finds_is_told_each_time(indexer, tmp_path, m
     path = videos.write(tmp_path / "a.mp4", scenes(("red", 1)), sound=np.zeros(16_000))
     first, second = open_media(path), open_media(copy := shutil.copy(path, tmp_path / "b.mp4"))
     monkeypatch.setattr(first, "_note", lambda _: first._warn("is damaged"))
-    indexer().speech(path, first)
-    indexer().speech(copy, second)
+    indexer().speech(path, first, None)
+    indexer().speech(copy, second, None)
     assert second.warnings == [f"{str(copy)!r} is damaged"]
 
 
@@ -187,16 +191,15 @@ def test_whisper_gives_no_cues_for_silence_or_noise(indexer, tmp_path):
     noise = np.random.default_rng(0).normal(0, 0.1, 16_000 * 8)
     sound = np.concatenate([np.zeros(16_000 * 35), noise, np.sin(np.arange(16_000 * 5) * 0.2) / 3])
     path = videos.write(tmp_path / "a.mp4", scenes(("red", 48)), sound=sound)
-    assert indexer().speech(path, open_media(path)) == []
+    assert indexer().speech(path, open_media(path), None) == []
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_whispers_windows_hold_all_that_is_not_silent(seed):
-    rng = np.random.default_rng(seed)
-    stretches = [rng.uniform(0.1, 1, rng.integers(1, 45 * 16_000)) * (n % 2) for n in range(7)]
-    sound = np.concatenate(stretches, dtype=np.float32)
-    rebuilt = np.zeros_like(sound)
-    for start_s, samples in speech.windows(np.array_split(sound, rng.integers(1, 50))):
-        assert len(samples) <= 30 * 16_000
-        rebuilt[round(start_s * 16_000) :][: len(samples)] += samples
-    np.testing.assert_array_equal(rebuilt, sound)
+def test_a_new_index_measures_no_other_until_the_limit_is_near(index_keys, monkeypatch):
+    store, scans, folders = IndexStore(100_000), [], IndexStore.folders
+    monkeypatch.setattr(IndexStore, "folders", lambda self: scans.append(1) or folders(self))
+    for number in range(300):
+        with store.entry(f"{number:064x}", "a", "", lambda _: {"cues": "x" * 900}, lambda: None):
+            pass
+        assert len(scans) == 1 or number > 90
+        assert sum(folder.size_bytes for folder in folders(store)) <= 100_000
+    assert (len(scans) < 50, folders(store)[0].path.name > f"{150:064x}") == (True, True)

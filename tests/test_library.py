@@ -1,10 +1,15 @@
 """`magus index`, `magus find` and `magus cache`."""
 
 import json
+import os
 
+import av
 import pytest
 
-from magus.footage import subtitles_beside
+from bench.serving.launch import wait_for
+from magus import open_media
+from magus.pipeline.sidecars import subtitles_beside
+from magus_engines.files import is_settled
 from magus_runtime.index.store import IndexStore
 from tests import colour_sense, videos
 from tests.videos import scenes
@@ -115,3 +120,54 @@ def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(magus, run_magus
         assert len(store.folders()) == 1
     assert run_magus("cache", "clear", "indexes")[0] == 0
     assert store.folders() == []
+
+
+def test_find_opens_no_indexed_video_and_ranks_as_a_full_search_does(magus, folder, monkeypatch):
+    monkeypatch.setattr("magus_engines.digest_notes.is_settled", lambda _: True)
+    monkeypatch.setattr("magus_runtime.index.frame_index._BATCH_BYTES", 3000)
+    for number, colour in enumerate(videos.COLOURS):
+        videos.write(folder / f"{number}.mp4", scenes(("grey", 1 + number), (colour, 3)))
+    everything = json.loads(magus("find", "blue", folder, "--top", 99, "--json")[1])
+    opened, open_ = [], av.open
+    monkeypatch.setattr(
+        av, "open", lambda *given, **keys: opened.append(1) or open_(*given, **keys)
+    )
+    assert json.loads(magus("find", "blue", folder, "--top", 3, "--json")[1]) == everything[:3]
+    assert len(opened) == 1  # notes.txt
+
+
+def test_a_folder_is_listed_once_until_it_changes(folder, monkeypatch):
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    wait_for(lambda: is_settled(folder.stat()))
+    assert ([subtitles_beside(folder / name) for name in ("a.mp4", "b.mp4")], len(listed)) == (
+        [[], []],
+        1,
+    )
+    for names in ["a.de.srt"], ["a.de.srt", "a.en-GB.vtt"]:
+        (folder / names[-1]).touch()
+        assert [path.name for path in subtitles_beside(folder / "a.mp4")] == names
+    assert subtitles_beside(folder / "a.mp4", "en") == [folder / "a.en-GB.vtt"]
+
+
+@pytest.mark.parametrize("flag", ["--srt", "--vtt"])
+def test_a_printed_transcript_reads_back_the_same(magus, folder, flag):
+    cues = [(1.0, 2.5, "Fish & chips --> 3 < 4"), (3725.007, 3727.0, "Zwei Zeilen\nübrig")]
+    (folder / "a.srt").write_text(videos.srt(*cues))
+    status, out, _ = magus("transcript", folder / "a.mp4", flag)
+    (folder / "printed").write_text(out)
+    assert (status, open_media(folder / "printed").cues) == (0, cues)
+    rows = json.loads(magus("transcript", folder / "printed", "--json")[1])
+    assert rows[0] == {"start_s": 1, "end_s": 2.5, "text": cues[0][2]}
+
+
+def test_transcript_says_why_it_has_nothing_to_print(magus, folder, photos):
+    status, out, err = magus("transcript", folder / "a.mp4", "--json")
+    assert (status, json.loads(out), "no sound and no subtitles" in err) == (0, [], True)
+    for arguments, cause in [
+        ([photos[0]], "its kind is image"),
+        ([folder / "a.mp4", "--srt", "--vtt"], "only one of"),
+        ([folder / "a.mp4", "--language", "xx"], "unknown --language"),
+    ]:
+        status, _, err = magus("transcript", *arguments)
+        assert (status, cause in err) == (2, True)

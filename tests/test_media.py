@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from magus import MediaError, open_media
 from magus_runtime.clips import Sound, Video
@@ -48,6 +48,20 @@ def test_a_photo_is_turned_upright(tmp_path, format_):
     pixels = open_media(tmp_path / "photo").pixels()
     assert pixels.shape == (96, 64, 3)
     assert pixels[10, 54].min() > 240
+
+
+@pytest.mark.parametrize(("mode", "format_"), [("RGB", "TIFF"), ("RGBA", "WEBP"), ("P", "PNG")])
+def test_a_colour_profile_is_applied(tmp_path, mode, format_):
+    """Under this one, red and blue have changed places."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    image = Image.new("RGBA", (8, 8), (204, 51, 0, 255))
+    image.putpixel((0, 0), (204, 51, 0, 0))
+    for given, wanted in (profile, (0, 51, 204)), (profile[:99], (204, 51, 0)):
+        image.convert(mode).save(tmp_path / "a", format_, icc_profile=given, lossless=True)
+        pixels = open_media(tmp_path / "a").pixels()
+        assert pixels[4, 4].tolist() == pytest.approx(wanted, abs=2)
+        assert (pixels[0, 0].min() == 255) == (mode != "RGB")
 
 
 def write_truncated(path):

@@ -77,7 +77,7 @@ def test_noise_gets_no_words_and_the_names_that_clap_gives(service, hearing_keys
 
 
 def test_a_listener_that_cannot_be_loaded_is_named(perceive, tiny_vlm, tmp_path):
-    percept = perceive(Sound(NOISE, 48_000), hearing__speech=tiny_vlm, hearing__sound=tmp_path)
+    percept = perceive(Sound(NOISE, 16_000), hearing__speech=tiny_vlm, hearing__sound=tmp_path)
     speech, sound = percept.warnings
     assert all(
         word in speech for word in ("could not be perceived", "not whisper", "hearing.speech")

@@ -1,5 +1,6 @@
 """Video and sound files of the kinds that loaders misread, made here."""
 
+import io
 import os
 import socket
 from fractions import Fraction
@@ -7,6 +8,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 from magus import MediaError, open_media
 from magus_runtime.media import files
@@ -25,6 +27,8 @@ THREE = scenes(("red", 2), ("green", 2), ("blue", 2))
         ("late_start.ts", {"start_s": 900}),
         ("late_start.mkv", {"start_s": 30}),
         ("old.avi", {"codec": "mpeg4"}),
+        ("bare.h264", {}),
+        ("bare.h265", {"codec": "libx265"}),
         ("ten_bits.mp4", {"pix_fmt": "yuv420p10le"}),
         ("full_chroma.mp4", {"pix_fmt": "yuv444p"}),
         ("bt709.mp4", {"is_bt709": True}),
@@ -155,3 +159,41 @@ def test_only_the_given_file_is_opened(tmp_path):
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def jpeg(colour, size=(96, 64)):
+    Image.fromarray(videos.picture(colour, size)).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("opening", "between"),
+    [
+        (b"", b""),
+        (b"", bytes(7)),
+        (
+            b"--frame\r\nContent-Type: image/jpeg\r\n\r\n",
+            b"\r\n--frame\r\nContent-Type: image/jpeg\r\n\r\n",
+        ),
+    ],
+)
+def test_motion_jpeg_is_a_video_whose_rate_is_assumed(tmp_path, opening, between):
+    frames = [jpeg(colour) for colour in ("red", "green", "blue") for _ in range(25)]
+    (tmp_path / "a.jpg").write_bytes(
+        opening + between.join(frames) + b"\r\n--frame--\r\n" * bool(opening)
+    )
+    clip = open_media(tmp_path / "a.jpg")
+    assert list(map(colour_of, clip.frames_at([2.5, 0.5, 1.5]))) == ["blue", "red", "green"]
+    assert (round(clip.duration_s, 1), "25 frames a second" in clip.warnings[0]) == (3, True)
+
+
+@pytest.mark.parametrize("trailer", [jpeg("blue", (48, 32)), b"DualShot_1" + jpeg("blue")])
+def test_a_photo_with_another_after_it_is_one_still(tmp_path, trailer):
+    (tmp_path / "a.jpg").write_bytes(jpeg("red") + trailer)
+    assert colour_of(open_media(tmp_path / "a.jpg").pixels()) == "red"
+
+
+def test_a_sound_track_in_another_language_is_named(tmp_path):
+    tracks = [(np.zeros(8000), language) for language in ("eng", "deu", "und")]
+    clip = open_media(videos.with_sound_tracks(tmp_path / "a.mkv", *tracks))
+    assert (clip.num_sound_tracks, "of which 2 (deu) went unheard" in clip.warnings[0]) == (2, True)

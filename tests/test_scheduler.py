@@ -184,3 +184,25 @@ def test_a_scan_waits_for_a_short_request_only_while_it_is_deferred():
             is_served,
             is_served + has_short,
         )
+
+
+def test_a_short_call_overtakes_a_long_one_that_does_not_fit():
+    simulation = Simulation(pool_tokens=100, step_tokens=10)
+    first, second, short = (Scripted(Account(), [n] * size) for n, size in enumerate((60, 60, 5)))
+    for call in first, second, short:
+        simulation.scheduler.add(call)
+    while simulation.in_flight:
+        simulation.step()
+    assert simulation.finished == [short, first, second]
+    assert [call.account.is_bulk for call in simulation.finished] == [False, True, True]
+
+
+@given(length=st.integers(41, 100), seed=st.integers(0, 10**6))
+def test_no_stream_of_short_calls_starves_a_long_one(length, seed):
+    rng, simulation = random.Random(seed), Simulation(pool_tokens=100, step_tokens=40)
+    long = Scripted(Account(), [1] * length)
+    for number, call in enumerate([Scripted(Account(), [0] * 60), long, *[None] * 60]):
+        simulation.scheduler.add(call or Scripted(Account(), [number] * rng.randint(1, 9), [7] * 8))
+        if call is None:
+            simulation.step()
+    assert long in simulation.finished

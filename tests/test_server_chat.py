@@ -1,5 +1,6 @@
 """The chat routes, through the official client."""
 
+import base64
 import json
 import re
 
@@ -249,11 +250,14 @@ def test_nulls_and_neutral_values_change_nothing(server):
     [
         ({"n": 2}, "n can only be 1"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"top_k": 5}, "top_k: this is not supported"),
+        ({"tools": [{"type": "function"}], "tool_choice": "required"}, "calls no tools"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "calls no tools"),
+        ({"top_k": 5}, "top_k can only be -1"),
+        ({"best_guess": 5}, "best_guess: this is not supported"),
         ({"temperature": 3}, "temperature"),
         ({"top_logprobs": 2}, "needs logprobs"),
-        ({"max_tokens": 10**6}, "serve.max_tokens"),
+        ({"language": "Elvish"}, "unknown --language"),
+        ({"metadata": {"a": "b" * 600_000}}, "not used may have"),
         ({"beam": 2}, "does not search"),
         ({"model": "magus", "beam": 9}, "serve.max_beam"),
         ({"model": "magus", "depth": 9}, "serve.max_depth"),
@@ -282,3 +286,41 @@ def test_what_cannot_be_done_is_refused_with_its_cause(server, fields, cause, st
     response = server.http.post("/v1/chat/completions", content=body, headers=headers)
     assert (response.status_code, cause in response.text) == (400, True), response.text
     assert list(response.json()["error"]) == ["message", "type", "param", "code"]
+
+
+@pytest.mark.parametrize("model", ["magus", "magus-base"])
+def test_what_ordinary_clients_add_changes_nothing(server, photos, model):
+    def reply(url, **fields):
+        part = {"type": "image_url", "image_url": url, "cache_control": {"type": "ephemeral"}}
+        body = {"model": model, "messages": [user(part, "Hi")], "max_tokens": 4} | fields
+        found = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+        return found["choices"][0]["message"]["content"], " ".join(found["magus"]["warnings"])
+
+    content = photos[0].read_bytes()
+    content += bytes((1 - len(content)) % 3)  # so that it is padded
+    plain = f"data:image/png;base64,{base64.b64encode(content).decode()}"
+    text, warnings = reply({"url": plain})
+    for spelling in base64.urlsafe_b64encode, base64.encodebytes:
+        url = f"data:image/png;base64,{spelling(content).decode().replace('=', '')}"
+        assert reply(url, top_k=0, min_p=0.0, repetition_penalty=1.0) == (text, warnings)
+    tools = [{"type": "function", "function": {"name": "ring"}}]
+    assert reply(plain, tools=tools, tool_choice="none") == (text, warnings)
+    offered = reply(plain, tools=tools)
+    assert (offered[0], "calls no tools" in offered[1]) == (text, True)
+
+
+@pytest.mark.parametrize("model", ["magus", "magus-base"])
+def test_max_tokens_is_capped_and_each_chunk_can_have_its_usage(profile, model):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    with served(profile(serve__max_tokens=5, expansion="auto")) as server:
+        asked = {"messages": HELLO, "max_tokens": 10**6, "stream_options": options}
+        *chunks, last, total = server.chat(model=model, stream=True, **asked)
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert (counts == sorted(counts), counts[0] < 5, total.usage.completion_tokens) == (
+        True,
+        True,
+        5,
+    )
+    assert {chunk.usage.prompt_tokens for chunk in chunks} == {total.usage.prompt_tokens}
+    assert last.choices[0].finish_reason == "length"
+    assert "serve.max_tokens" in last.magus["warnings"][-1]

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from magus import InputError, MediaError, open_media
 from tests import videos
@@ -76,3 +78,82 @@ def test_a_track_in_a_video_is_read(tmp_path):
     video = videos.write(tmp_path / "a.mkv", videos.scenes(("red", 4)))
     both = videos.with_subtitle_track(video, tmp_path / "a.srt", tmp_path / "b.mkv")
     assert (open_media(video).cues, open_media(both).cues) == ([], CUES[:1])
+
+
+def read(tmp_path, text):
+    (tmp_path / "words").write_text(text, newline="")
+    return open_media(tmp_path / "words")
+
+
+@pytest.mark.parametrize("header", ["", "WEBVTT\n\n"])
+@pytest.mark.parametrize(
+    "times",
+    [
+        "00:01:05 --> 00:01:07",
+        "1:05 --> 1:07",
+        "0:1:5,0-->0:1:7,0",
+        "00:01:05:000 --> 00:01:07.000 X1:40",
+    ],
+)
+def test_times_that_were_typed_loosely_are_read(tmp_path, header, times):
+    found = read(tmp_path, f"{header}1\n{times}\nEarly\n\n2\n02:00,5 --> 02:01,25\nLate")
+    assert (found.cues, found.warnings) == ([(65, 67, "Early"), (120.5, 121.25, "Late")], [])
+
+
+@pytest.mark.parametrize("header", ["", "WEBVTT\n\n"])
+def test_text_is_kept_across_empty_lines_or_else_named(tmp_path, header):
+    cues = (1, 2, "\nOne\n\n\ntwo"), (3, 4, "1984"), (5, 6, "lost"), (7, 8, "Last\n\n42")
+    text = header + videos.srt(*cues).replace(",", ".").replace("00:00:05", "00:00:65")
+    found = read(tmp_path, text)
+    assert [cue.text for cue in found.cues] == ["One\ntwo", "1984", "Last\n42"]
+    line = 1 + text[: text.index("00:00:65")].count("\n")
+    assert f"after line {line};" in found.warnings[0]
+
+
+def test_a_damaged_webvtt_file_is_held_to_the_standard(tmp_path):
+    lines = "00:00:00.00 --> 00:00:01.000", "00:00.000 --> 00:01.000\0x", "x --> y"
+    found = read(tmp_path, "WEBVTT\r" + "".join(f"{line}\rtext\0\r" for line in lines))
+    assert (found.cues, "line 2, 6" in found.warnings[0]) == ([(0, 1, "text\ufffd")], True)
+
+
+def test_speakers_and_references_are_kept_and_tags_are_not(tmp_path):
+    said = [
+        ("<v.loud Dr. Ng>Hi</v>\n<v Bo>&#x48;o&nbsp;ho &lt;i&gt;", "Dr. Ng: Hi\nBo: Ho\xa0ho <i>"),
+        ("<c.red>R&D</c> <inaudible> &not 1 < 2<br>ok", "R&D <inaudible> &not 1 < 2\nok"),
+    ]
+    text = videos.srt(*((n, n + 1, marked_up) for n, (marked_up, _) in enumerate(said)))
+    for header in "", "WEBVTT\n\n":
+        assert [cue.text for cue in read(tmp_path, header + text).cues] == [t for _, t in said]
+    assert (
+        read(tmp_path, ASS.replace("Default,,", "Default,Bo,")).cues[0].text.startswith("Bo: Caf")
+    )
+
+
+@given(
+    lines=st.lists(
+        st.sampled_from(["up we go", "down", "no no", "and on"]), min_size=6, max_size=12
+    ),
+    height=st.integers(2, 3),
+    holds=st.booleans(),
+)
+def test_rolling_captions_give_each_line_once(tmp_path_factory, lines, height, holds):
+    # Without the holds, three lines that are all alike could as well be one cue, cut in two.
+    lines = [line if holds else f"{line} {number}" for number, line in enumerate(lines)]
+    cues = []
+    for n in range(len(lines)):
+        cues.append((2 * n, 2 * n + 1.99, "\n".join(lines[max(0, n + 1 - height) : n + 1])))
+        cues += [
+            (2 * n + 1.99, 2 * n + 2, "\n".join(lines[max(0, n + 2 - height) : n + 1]))
+        ] * holds
+    found = read(tmp_path_factory.getbasetemp(), videos.srt(*cues)).cues
+    assert [(cue.start_s, cue.text) for cue in found] == [(2 * n, t) for n, t in enumerate(lines)]
+
+
+def test_live_captions_that_grow_are_read_once_and_a_refrain_each_time(tmp_path):
+    def texts(*lines):
+        cues = ((n, n + 1, line) for n, line in enumerate(lines))
+        return [cue.text for cue in read(tmp_path, videos.srt(*cues)).cues]
+
+    assert texts("so", "so we", "so we left\nat", "at noon") == ["so", "we", "left\nat", "noon"]
+    song = "Row", "Row", "Row\nyour boat", "Gently", "Gently", "down"
+    assert texts(*song) == list(song)

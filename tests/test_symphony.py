@@ -258,14 +258,23 @@ def test_short_subtitles_get_their_share_of_the_prompt(ask, oracle, tmp_path):
     assert "only 1 of 2 subtitles" in ask("What is said?", path).warnings[0]
 
 
-def test_a_transcript_of_any_length_is_read_a_page_at_a_time(ask, oracle, tmp_path):
+def test_a_transcript_is_read_a_page_at_a_time_within_its_budget(ask, oracle, tmp_path):
     lines = [(4 * n, 4 * n + 3, f"Line {n} tells of the long winter at sea.") for n in range(5000)]
     (path := tmp_path / "long.srt").write_text(videos.srt(*lines))
-    result = ask("What are the main topics?", path)
-    texts = [text for text, _ in oracle.prompts]
-    assert max(map(len, texts)) < 3500
-    assert len(set(re.findall(r"Line (\d+) ", " ".join(texts)))) == 5000
-    assert ranges(result) == [(0, 19_999)]
+
+    def read(question, num_pages):
+        oracle.prompts.clear()
+        result = ask(question, path, {"transcript_pages": num_pages})
+        texts = [text for text, _ in oracle.prompts]
+        assert (max(map(len, texts)) < 3500, len(texts) < 4 * num_pages + 20) == (True, True)
+        numbers = set(map(int, re.findall(r"Line (\d+) ", " ".join(texts))))
+        return result, numbers, any("transcript_pages" in text for text in result.warnings)
+
+    result, numbers, is_warned = read("What are the main topics?", 200)
+    assert (len(numbers), ranges(result), is_warned) == (5000, [(0, 19_999)], False)
+    for question in "What are the main topics?", "What is said about zebras?":
+        _, numbers, is_warned = read(question, 8)
+        assert (min(numbers), max(numbers), len(numbers) < 500, is_warned) == (0, 4999, True, True)
 
 
 @pytest.mark.parametrize("off", ["grounding", "perception", "caption", "reflection", "all"])

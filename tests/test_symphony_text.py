@@ -3,10 +3,12 @@
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from magus.pipeline.transcript import Transcript, passages
 from magus.symphony import times
 from magus.symphony.forms import form_of
-from magus.symphony.passages import passages
 from magus_runtime.clips import Cue
 from magus_runtime.index.keywords import matches, terms_of
 
@@ -97,9 +99,20 @@ def test_words_of_order_and_of_wholes_count_only_in_such_a_question(question, wa
     assert found == ([wanted] if wanted else [])
 
 
-def test_rolling_captions_are_read_once():
-    cues = [Cue(0, 2, "one"), Cue(2, 4, "one\ntwo"), Cue(4, 6, "two\nthree"), Cue(20, 21, "three")]
-    assert passages(cues, 100, pause_s=5) == [(0, 6, "one two three"), (20, 21, "three")]
+def test_passages_keep_what_is_said_again_and_end_at_a_pause():
+    cues = [Cue(0, 2, "one"), Cue(2, 4, "one\ntwo"), Cue(20, 21, "three")]
+    assert passages(cues, 100, pause_s=5) == [(0, 4, "one one two"), (20, 21, "three")]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20))),
+    st.integers(0, 30),
+    st.integers(0, 9),
+)
+def test_the_cues_of_a_range_are_those_that_a_scan_finds(spans, start_s, length_s):
+    cues = [Cue(start, start + length, "") for start, length in sorted(spans)]
+    wanted = [cue for cue in cues if cue.start_s < start_s + length_s and cue.end_s > start_s]
+    assert Transcript(cues).during(start_s, start_s + length_s) == wanted
 
 
 @pytest.mark.parametrize("text", ["word " * 500, "字" * 2000, "a" * 900 + "字" * 900])

@@ -14,7 +14,7 @@ COLOURS = {
     "pink": (230, 130, 200),
 }
 WIDTH, HEIGHT = 96, 64
-_FAST = {"libx264": {"preset": "veryfast"}, "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8"}}
+_FAST = {"libx265": {"x265-params": "open-gop=0:log-level=none"}, "libx264": {"preset": "veryfast"}, "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8"}}
 
 
 def picture(colour, size=(WIDTH, HEIGHT), step=0):
@@ -60,7 +60,7 @@ def write(
         stream.height, stream.width = frames[0][1].shape[:2]
         stream.pix_fmt = pix_fmt
         context = stream.codec_context
-        context.time_base = 1 / rate if codec == "mpeg4" else Fraction(1, 1000)
+        context.time_base = 1 / rate if codec == "mpeg4" or ".h26" in str(path) else Fraction(1, 1000)
         context.colorspace, context.color_range = 1 if is_bt709 else 6, 1 + is_full_range
         if rotation:
             stream.set_display_rotation(rotation)
@@ -104,3 +104,16 @@ def srt(*cues):
         for n, (a, b, text) in enumerate(cues, 1)
     )
     return "\n\n".join(blocks) + "\n"
+
+
+def with_sound_tracks(path, *tracks):
+    """Each is samples at 16 kHz and a language."""
+    with av.open(str(path), "w") as container:
+        streams = [container.add_stream("flac", 16_000, layout="mono") for _ in tracks]
+        for stream, (_, language) in zip(streams, tracks, strict=True):
+            stream.metadata["language"] = language
+        for stream, (sound, _) in zip(streams, tracks, strict=True):
+            frame = av.AudioFrame.from_ndarray(np.float32(sound)[None], "fltp", "mono")
+            frame.sample_rate, frame.pts = 16_000, 0
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path

@@ -3,8 +3,8 @@
     <key>/           a finished entry; its modification time is its last use
     <key>.partial/   being built or deleted; never read
     <key>.resumable/ being built, by a build that goes on from what it finds there
-    <key>.use        locked shared by each user of the entry, exclusively to delete it
-    <key>.build      locked by the one process that builds it
+    <key>.use        marks these as ours; locked shared by each user, exclusively to delete them
+    <key>.build      locked by the one process that builds the entry, and gone afterwards
 
 The kernel drops a dead process's locks, so a kill leaves at most a partial folder, which the next
 build removes.
@@ -14,21 +14,23 @@ import fcntl
 import hashlib
 import json
 import os
-import secrets
+import re
 import shutil
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 
+from magus_engines.digest_notes import DigestNotes
 from magus_engines.errors import MagusError, lack_of_room
+from magus_engines.files import exclusively, locked
 
-_POLL_S = 0.05
-_SMALL_BYTES = 2**22  # such a file is hashed sooner than its digest is looked up
+_STAGES = ("", ".resumable", ".partial")
+_LOCK_NAME = re.compile(r"[0-9a-f]{64}\.(use|build)")
+_SPARE_SHARE = 20  # a full cache frees one entry in so many, so that not each new one evicts
 
 
 def cache_dir() -> Path:
@@ -45,18 +47,8 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """A file that has its name has all its content, even after a power cut."""
-    draft = path.with_name(f"part-{secrets.token_hex(8)}.tmp")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
 
 
 class Folder(NamedTuple):
@@ -66,6 +58,8 @@ class Folder(NamedTuple):
 
 
 class FolderCache:
+    mode = 0o777  # of its folders, less the umask
+
     def __init__(self, limit_bytes: int, root: Path) -> None:
         self.limit_bytes, self.root = limit_bytes, root
 
@@ -82,49 +76,57 @@ class FolderCache:
         While another builds it, `check` is called, which may raise to give up.
         """
         entry = self.root / key
-        with self._lock(f"{key}.use", fcntl.LOCK_SH):
-            if any(entry.with_suffix(begun).exists() for begun in (".partial", ".resumable")):
-                print("magus: finishing a build that another process began", file=sys.stderr)
-            with self._lock(f"{key}.build", fcntl.LOCK_EX, check):
-                is_new = not entry.exists()
+        try:
+            with ExitStack() as locks:
+                self._take(locks, locked(self.root / f"{key}.use", fcntl.LOCK_SH))
+                is_new = not entry.exists() and self._build(entry, build, resumes, check)
+                os.utime(entry)
                 if is_new:
-                    self._publish(entry, build, resumes)
-            os.utime(entry)
-            if is_new:
-                self.evict(self.limit_bytes)
-            yield entry
+                    self._make_room_for(entry)
+                yield entry
+        finally:
+            if not entry.exists():
+                with suppress(OSError):
+                    self.remove(key, stages=())
 
     def size_bytes(self) -> int:
         return sum(folder.size_bytes for folder in self.folders())
 
-    @contextmanager
-    def _lock(
-        self, name: str, mode: int, check: Callable[[], None] | None = None
-    ) -> Iterator[None]:
+    def _make_room_for(self, entry: Path) -> None:
+        self.evict(self.limit_bytes)
+
+    def _take(self, locks: ExitStack, lock: AbstractContextManager[None]) -> None:
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            file = (self.root / name).open("a")
+            self.root.mkdir(self.mode, parents=True, exist_ok=True)
+            locks.enter_context(lock)
         except OSError as error:
             raise MagusError(
                 f"cannot write to the cache {self.root}: {error.strerror}; "
                 "set MAGUS_CACHE to a writable folder"
             ) from error
-        with file:
-            while check:
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, mode | fcntl.LOCK_NB)
-                    break
-                check()
-                time.sleep(_POLL_S)
-            fcntl.flock(file, mode)
-            yield
+
+    def _build(
+        self,
+        entry: Path,
+        build: Callable[[Path], object],
+        resumes: bool,
+        check: Callable[[], None] | None,
+    ) -> bool:
+        """False if another process has built it meanwhile."""
+        if any(entry.with_suffix(begun).exists() for begun in (".partial", ".resumable")):
+            print("magus: finishing a build that another process began", file=sys.stderr)
+        with ExitStack() as locks:
+            self._take(locks, exclusively(entry.with_suffix(".build"), check))
+            if is_missing := not entry.exists():
+                self._publish(entry, build, resumes)
+        return is_missing
 
     def _publish(self, entry: Path, build: Callable[[Path], object], resumes: bool) -> None:
         partial = entry.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         work = entry.with_suffix(".resumable") if resumes else partial
         try:
-            work.mkdir(exist_ok=True)
+            work.mkdir(self.mode, exist_ok=True)
             build(work)
             for path in work.iterdir():
                 with path.open("rb") as file:
@@ -149,23 +151,46 @@ class FolderCache:
             if not folder.with_suffix(".use").exists():
                 continue  # MAGUS_CACHE may be a folder where the user keeps things too
             with suppress(FileNotFoundError):  # another process is renaming or deleting it
-                size = sum(path.stat().st_size for path in folder.iterdir())
-                found.append(Folder(folder.stat().st_mtime, size, folder))
+                found.append(Folder(folder.stat().st_mtime, size_of(folder), folder))
         return sorted(found)
 
-    def evict(self, limit_bytes: int) -> None:
-        """Down to that size, as far as the entries in use allow."""
+    def evict(self, limit_bytes: int) -> int:
+        """Down to that size, as far as the entries in use allow. Gives the size that is left."""
         folders = self.folders()
-        excess_bytes = sum(folder.size_bytes for folder in folders) - limit_bytes
-        for _, size, folder in folders:
-            if excess_bytes <= 0 and folder.suffix != ".partial":
-                continue
-            with (
-                suppress(BlockingIOError, FileNotFoundError),  # in use, or already gone
-                self._lock(f"{folder.stem}.use", fcntl.LOCK_EX | fcntl.LOCK_NB),
-            ):
-                shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
-                excess_bytes -= size
+        size_bytes = sum(folder.size_bytes for folder in folders)
+        if size_bytes > limit_bytes:
+            limit_bytes -= sum(f.size_bytes for f in folders[: len(folders) // _SPARE_SHARE])
+        for _, own_bytes, folder in folders:
+            if size_bytes > limit_bytes or folder.suffix == ".partial":
+                size_bytes -= own_bytes * self.remove(folder.stem, stages=[folder.suffix])
+        return size_bytes
+
+    def clear(self) -> None:
+        """All that is not in use, and the lock files that no entry needs."""
+        self.evict(-1)  # empty entries too
+        for path in self.root.glob("*.*"):
+            if _LOCK_NAME.fullmatch(path.name):
+                self.remove(path.stem, stages=())
+
+    def remove(
+        self,
+        key: str,
+        stages: Sequence[str] = _STAGES,
+        is_unwanted: Callable[[], bool] = lambda: True,
+    ) -> bool:
+        """False if it is in use. `is_unwanted` is asked once nobody can start to use it."""
+        entry = self.root / key
+        marker, partial = entry.with_suffix(".use"), entry.with_suffix(".partial")
+        with suppress(BlockingIOError), locked(marker, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            for stage in stages if is_unwanted() else ():
+                shutil.rmtree(partial, ignore_errors=True)
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(entry.with_suffix(stage).rename(partial))
+            entry.with_suffix(".build").unlink(missing_ok=True)
+            if not any(entry.with_suffix(stage).exists() for stage in _STAGES):
+                marker.unlink()
+            return True
+        return False
 
 
 class Bundled(NamedTuple):
@@ -180,22 +205,8 @@ class EngineCache(FolderCache):
         self, limit_bytes: int, root: Path | None = None, bundled: Bundled | None = None
     ) -> None:
         super().__init__(limit_bytes, root or cache_dir() / "engines")
-        self.bundled = bundled
+        self.bundled, self.notes = bundled, DigestNotes(self.root.with_name("notes"))
 
     def in_bundle(self, key: str) -> Path | None:
         entry = self.bundled.engines / key if self.bundled else None
         return entry if entry and entry.is_dir() else None
-
-    def remembered(self, path: Path, digest: Callable[[Path], str], *context: object) -> str:
-        """Hashing gigabytes takes seconds, so it is done once for each state of a file."""
-        notes = FolderCache(2**20, self.root.with_name("notes"))  # apart, to evict no engine
-        stat = path.stat()
-        state = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        key = digest_of(str(path.resolve()), state, *context)
-        if stat.st_size > _SMALL_BYTES:
-            with (
-                suppress(MagusError, OSError),  # a full or read-only cache only costs the time
-                notes.use(key, lambda entry: (entry / "digest").write_text(digest(path))) as entry,
-            ):
-                return (entry / "digest").read_text()
-        return digest(path)

@@ -155,7 +155,7 @@ class CheckpointFiles:
         def digest(_: Path) -> str:
             return digest_of({name: tensor_digest(self.tensor(name)).hex() for name in names})
 
-        return cache.remembered(path, digest, names)
+        return cache.notes.digest(path, digest, names)
 
     def damaged(self, file_name: str, error: Exception) -> ModelError:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)

@@ -4,6 +4,7 @@ import errno
 import os
 
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_NO_ROOM.append("database or disk is full")  # SQLite's
 
 
 class MagusError(Exception):

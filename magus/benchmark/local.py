@@ -3,7 +3,6 @@
 import asyncio
 import json
 import resource
-import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +25,7 @@ from magus_engines.checkpoint import Checkpoint
 from magus_engines.errors import InputError, MagusError
 from magus_runtime.budget import GIB
 from magus_runtime.calls import Tap
+from magus_runtime.cancellation import in_thread
 from magus_runtime.index.store import IndexStore, describe
 from magus_runtime.prompt import Message, Prompt
 
@@ -65,7 +65,7 @@ class _Runtime:
     async def _search(self, trial: Trial, options: SearchOptions) -> None:
         service, workload = self._service, trial.workload
         given = trial.text, trial.media, workload.choices, service.settings(options)
-        job = await asyncio.to_thread(service.prepare, *given, self._outputs)
+        job = await in_thread(service.prepare, *given, self._outputs)
         job.request.ignores_end = workload.needs_only_the_main_model
         job.journal.listener = lambda name, _: trial.note_output() if name == "node" else None
         trial.count(asdict((await job.run()).usage))
@@ -119,7 +119,7 @@ def forget_indexes(files: Iterable[Path]) -> None:
     sources = {file.resolve() for file in files}
     for folder in IndexStore(0).folders():
         if Path(describe(folder.path)["source"] or "").resolve() in sources:
-            shutil.rmtree(folder.path)
+            IndexStore(0).remove(folder.path.stem)
 
 
 def _peak_bytes() -> int:

@@ -46,6 +46,7 @@ def evaluate(
     deadline: flags.Deadline = None,
     task: flags.Task = None,
     encoding: flags.Encoding = None,
+    language: flags.Language = None,
 ) -> None:
     """Score a benchmark with and without its method. Exits 1 if any item could not be run."""
     from magus.evaluation import report, run

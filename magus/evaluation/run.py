@@ -21,8 +21,8 @@ from magus.outputs import Outputs
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
 from magus.validation import unknown
-from magus_engines.cache import write_whole
 from magus_engines.errors import InputError
+from magus_engines.files import write_whole
 
 BENCHMARKS: dict[str, Benchmark] = {
     "mme": understanding.MME(),

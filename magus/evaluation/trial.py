@@ -1,13 +1,12 @@
 """One arm's pass over the items: a batch that also keeps what each of them cost."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from magus.batch import Batch, settings_record
+from magus.batch import Batch, missed_input, settings_record
 from magus.batch_input import Row, RowId
 from magus.batch_output import AnswerFile, OutputRow
 from magus.evaluation.item import Item
@@ -18,7 +17,9 @@ from magus.result import COUNTS
 from magus.search import seed_of
 from magus.service import Service
 from magus_engines.cache import digest_of
+from magus_engines.errors import MagusError
 from magus_engines.progress import progress_bar
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import media_kind, open_media
 
 Cost = dict[str, float]
@@ -104,13 +105,13 @@ class Trial(Batch):
         return await super().answer_all(rows, settings, file) if rows else []
 
     async def _index(self, row: Row) -> None:
-        await asyncio.to_thread(self.media_digest, row)
+        await in_thread(self.media_digest, row)
         media = self._items[row.id].media
-        if await asyncio.to_thread(self._has_long_recording, media):
-            job = await asyncio.to_thread(super().prepare, row)
+        if await in_thread(self._has_long_recording, media):
+            job = await in_thread(super().prepare, row)
             assert job.symphony
             started_at = time.perf_counter()
-            await job.symphony.index(job.scene.footage, self.search.encoding)
+            await job.symphony.index(job.scene.footage)
             self._indexing_s[row.id] = time.perf_counter() - started_at
 
     def _has_long_recording(self, media: Sequence[Path]) -> bool:
@@ -125,6 +126,8 @@ class Trial(Batch):
         self._started_s[row.id] = self._clock.read_s(+1)
         try:
             answer = await super().answer(row)
+            if missed := missed_input(answer):  # a guess must not be scored as an answer
+                raise MagusError(missed)
         finally:
             seconds = self._clock.read_s(-1) - self._started_s.pop(row.id)
             node_costs = self._node_costs.pop(row.id, {})

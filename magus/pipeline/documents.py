@@ -20,6 +20,8 @@ from magus_runtime.media.layout import TextLine
 from magus_runtime.perception import Percept, Perception
 from magus_runtime.prompt import Part
 
+UNREAD_SCANS = "scanned pages were not read"
+
 _RIVAL_SHARE = 0.6  # of the best page's score, above which another page may as well be the one
 _NAMED_PAGES = re.compile(
     r"\b(?:pages?|pp?\.|slides?) ?(?P<first>\d{1,5})\b(?: ?(?P<link>-|\u2013|to|and|,) ?"
@@ -115,7 +117,7 @@ class DocumentReader:
                 try:
                     index.append(self.perception.recognizer.read_page(document, number))
                 except ocr.OcrError as error:
-                    percept.warnings.append(f"scanned pages were not read: {error}")
+                    percept.warnings.append(f"{UNREAD_SCANS}: {error}")
                     index.append([])
             yield index
 

@@ -28,14 +28,18 @@ async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
         async with gateway.turn(len(body.media)) as visit:
             attachments = visit.attachments
             media = [await attachments.add(s, f"media.{i}") for i, s in enumerate(body.media)]
-            given = body.question, media, attachments.folder, options, body.choices
+            given = body.question, media, await attachments.folder(), options, body.choices
             order = Search(
                 *given,
                 ignore_end=body.ignore_eos,
                 is_conversation=body.conversational,
                 streams=body.stream,
             )
-            reply = await visit.search(order, lambda name, it: send(event(it, name)), request)
+
+            def listen(name: str, fields: dict[str, Any]) -> None:
+                send(event({key: it for key, it in fields.items() if key != "usage"}, name))
+
+            reply = await visit.search(order, listen, request)
         del reply["is_cut_off"]
         send(event(reply, "result"))
         return reply
@@ -57,7 +61,7 @@ async def generate_images(body: ImageBody, request: Request, gateway: TheGateway
         images, warnings = [], list[str]()
         async with gateway.turn(0) as visit:
             for seed in range(first_seed, first_seed + body.n):
-                order = Search(body.prompt, [], visit.attachments.folder, options.copy())
+                order = Search(body.prompt, [], await visit.attachments.folder(), options.copy())
                 order.options.update({"task": "image", "plan_only": False, "seed": seed})
                 if body.response_format == "url":
                     reply = await visit.search(order, lambda *_: None, request)

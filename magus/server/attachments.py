@@ -6,11 +6,10 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 import httpx2
@@ -21,42 +20,49 @@ from magus.server.errors import refused
 from magus.server.uploads import Uploads
 from magus_engines.cache import cache_dir, file_digest
 from magus_engines.errors import first_line
+from magus_engines.files import open_privately
+from magus_runtime.cancellation import in_thread
 
 _MAX_REDIRECTS, _FETCH_S = 3, 30
+_MAX_HEADER_CHARS, _PIECE_CHARS = 4096, 2**20
+_URL_SAFE, _SPACE = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
 
 
-class Attachments(ExitStack):
-    """They last until this is closed."""
+class Attachments:
+    """They last until the end of `async with`, and so do the indexes of those that came inline."""
 
     def __init__(self, uploads: Uploads, profile: Profile) -> None:
-        super().__init__()
         self._uploads, self._limits = uploads, profile.serve
         self._names: dict[str, str] = {}  # path -> what the client knows it as
         self._folders = _own_folders(profile)
+        self._held = ExitStack()
+        self._folder: Path | None = None
+        self._inline_digests: list[str] = []
         self._fetched_bytes = 0
         self.affinity = ""  # the first one's, which later turns of a conversation keep
 
-    @cached_property
-    def folder(self) -> Path:
-        return self.enter_context(self._uploads.scratch())
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.shield(asyncio.to_thread(self._held.close))
+
+    async def folder(self) -> Path:
+        return await in_thread(self._scratch)
 
     async def add(self, source: str, param: str) -> Path:
         """`source` is a file's id or a URL, and `param` where the request has it."""
-        scheme, _, rest = source.partition(":")
         if source.startswith("file-"):
-            path, about = self.enter_context(self._uploads.using(source))
+            path, about = await in_thread(self._held.enter_context, self._uploads.using(source))
             name, identity = source, about["sha256"]
-        elif scheme.lower() == "file":
-            path = self._under_a_root(rest, param)
+        elif source[:5].lower() == "file:":
+            path = self._under_a_root(source[5:], param)
             name, identity = source, str(path)
         else:
-            if scheme.lower() == "data":
-                content = await asyncio.to_thread(_decoded, rest, param)
-            else:
-                content = await self._fetch(source, param)
-            path = self.folder / f"input-{len(self._names) + 1}"
-            await asyncio.to_thread(path.write_bytes, content)
-            name, identity = param, hashlib.sha256(content).hexdigest()
+            is_inline = source[:5].lower() == "data:"
+            chunks = _decoded(source, param) if is_inline else [await self._fetch(source, param)]
+            path, identity = await in_thread(self._store, chunks)
+            name = param
         self._names[str(path)], self.affinity = name, self.affinity or identity
         return path
 
@@ -81,6 +87,21 @@ class Attachments(ExitStack):
         for folder in sorted(self._folders, key=len, reverse=True):
             message = message.replace(folder, self._folders[folder])
         return message
+
+    def _scratch(self) -> Path:
+        if self._folder is None:
+            self._held.callback(self._uploads.erase_derived, self._inline_digests)
+            self._folder = self._held.enter_context(self._uploads.scratch())
+        return self._folder
+
+    def _store(self, chunks: Iterable[bytes]) -> tuple[Path, str]:
+        path, digest = self._scratch() / f"input-{len(self._names) + 1}", hashlib.sha256()
+        with open(path, "xb", opener=open_privately) as file:
+            for chunk in chunks:
+                file.write(chunk)
+                digest.update(chunk)
+        self._inline_digests.append(digest.hexdigest())
+        return path, digest.hexdigest()
 
     def _under_a_root(self, location: str, param: str) -> Path:
         name = unquote(location.removeprefix("//localhost").removeprefix("//"))
@@ -133,11 +154,17 @@ def _own_folders(profile: Profile) -> dict[str, str]:
     return folders | {str(cache_dir().absolute()): "$MAGUS_CACHE", HF_HUB_CACHE: "$HF_HUB_CACHE"}
 
 
-def _decoded(data: str, param: str) -> bytes:
-    header, _, payload = data.partition(",")
+def _decoded(url: str, param: str) -> Iterator[bytes]:
+    """In pieces, none of which holds the GIL for long. Padding may be missing."""
+    start, rest = url.find(",", 0, _MAX_HEADER_CHARS) + 1, b""
     try:
-        if header.lower().endswith(";base64"):
-            return base64.b64decode("".join(payload.split()), validate=True)
+        if not url[:start].lower().endswith(";base64,"):
+            raise ValueError
+        for at in range(start, len(url), _PIECE_CHARS):
+            text = rest + url[at : at + _PIECE_CHARS].encode("ascii").translate(_URL_SAFE, _SPACE)
+            num_whole = len(text) // 4 * 4
+            yield base64.b64decode(text[:num_whole], validate=True)
+            rest = text[num_whole:]
+        yield base64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)
     except ValueError:
-        pass
-    raise refused(param, "it is not valid base64; send data:TYPE;base64,DATA")
+        raise refused(param, "it is not valid base64; send data:TYPE;base64,DATA") from None

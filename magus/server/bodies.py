@@ -9,9 +9,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from magus.profile import SearchOptions, ServeSettings
 from magus.question import LETTERS
 from magus.server.errors import refused
+from magus.server.json_body import SPARE_CHARS
 
 _MAX_SCHEMA_CHARS = 32_000
-_MAX_FIELDS, _MAX_PARTS = 128, 4096  # checking more would hold up the event loop
+_MAX_FIELDS, _MAX_PARTS, _MAX_TOOLS = 128, 4096, 1024  # checking more would hold up the loop
 
 Text = Annotated[str, Field(min_length=0)]  # with a constraint, pydantic checks that it is Unicode
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
@@ -30,6 +31,8 @@ class _Body(BaseModel):
             return data
         if len(data) > _MAX_FIELDS:
             raise ValueError(f"it has more than {_MAX_FIELDS} fields")
+        if any(len(str(data[name])) > SPARE_CHARS for name in data.keys() & cls.ignored):
+            raise ValueError(f"a field that is not used may have {SPARE_CHARS:,} characters")
         given = {k: v for k, v in data.items() if v is not None and k not in cls.ignored}
         for name in cls.neutral.keys() & given.keys():
             if given.pop(name) not in cls.neutral[name]:
@@ -38,8 +41,18 @@ class _Body(BaseModel):
 
 
 class Link(_Body):
+    ignored = ("format",)
     url: Text
     detail: Literal["auto", "low", "high"] = "auto"
+
+
+def _as_link(link: object) -> object:
+    return {"url": link} if isinstance(link, str) else link
+
+
+AnyLink = Annotated[
+    Link | None, BeforeValidator(_as_link, json_schema_input_type=str | Link | None)
+]
 
 
 class Audio(_Body):
@@ -54,10 +67,12 @@ class File(_Body):
 
 
 class Part(_Body):
-    type: Literal["text", "image_url", "video_url", "input_audio", "file"]
+    ignored = ("cache_control", "uuid")  # other servers' hints for their caches
+    type: Literal["text", "image_url", "video_url", "audio_url", "input_audio", "file"]
     text: Text | None = None
-    image_url: Link | None = None
-    video_url: Link | None = None
+    image_url: AnyLink = None
+    video_url: AnyLink = None
+    audio_url: AnyLink = None
     input_audio: Audio | None = None
     file: File | None = None
 
@@ -72,7 +87,7 @@ class Part(_Body):
     @property
     def source(self) -> str | None:
         """A URL or a file's id, unless it is text."""
-        if link := self.image_url or self.video_url:
+        if link := self.image_url or self.video_url or self.audio_url:
             return link.url
         file = self.file or File()
         if file.file_id:
@@ -86,7 +101,7 @@ def _as_parts(content: object) -> object:
 
 
 class ChatMessage(_Body):
-    ignored = ("name", "annotations", "parsed")
+    ignored = ("name", "annotations", "parsed", "reasoning", "reasoning_content", "cache_control")
     neutral = {"tool_calls": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
@@ -116,6 +131,7 @@ class ResponseFormat(_Body):
 class StreamOptions(_Body):
     ignored = ("include_obfuscation",)
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class SearchFields(_Body):
@@ -131,6 +147,7 @@ class SearchFields(_Body):
     deadline: float | None = None
     seed: Seed | None = None
     encoding: Text | None = None
+    language: Text | None = None
 
     def options(self, limits: ServeSettings) -> SearchOptions:
         for name, key in (
@@ -169,20 +186,28 @@ class ChatBody(PlanFields):
     ignored = (
         *("user", "safety_identifier", "metadata", "service_tier", "parallel_tool_calls"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"),
+        "cache_prompt",
     )
     neutral = {
         "n": (1,),
         "frequency_penalty": (0,),
         "presence_penalty": (0,),
         "logit_bias": ({},),
-        "tools": ([],),
-        "functions": ([],),
-        "tool_choice": ("none", "auto"),
-        "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "store": (False,),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
+        # Those of vLLM, SGLang and llama.cpp.
+        "top_k": (-1, 0),
+        "chat_template_kwargs": ({}, {"enable_thinking": False}),
+        **dict.fromkeys(("min_p", "min_tokens", "top_a", "mirostat"), (0,)),
+        **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty"), (1,)),
+        **dict.fromkeys(("typical_p", "tfs_z", "best_of"), (1,)),
+        **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
+        **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
+        **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
     }
     model: Text
     messages: list[ChatMessage] = Field(min_length=1, max_length=1024)
@@ -200,6 +225,17 @@ class ChatBody(PlanFields):
         BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
     ] = []
     ignore_eos: bool = False
+    tools: list[dict[str, Any]] = Field([], max_length=_MAX_TOOLS)
+    functions: list[dict[str, Any]] = Field([], max_length=_MAX_TOOLS)
+    tool_choice: Literal["none", "auto"] = "auto"
+    function_call: Literal["none", "auto"] = "auto"
+
+    @field_validator("tool_choice", "function_call", mode="before")
+    @classmethod
+    def _demands_no_call(cls, choice: object) -> object:
+        if choice not in ("none", "auto"):
+            raise ValueError('this server calls no tools, so it can only be "none" or "auto"')
+        return choice
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -209,6 +245,10 @@ class ChatBody(PlanFields):
             if sum(len(content) for content in contents if isinstance(content, list)) > _MAX_PARTS:
                 raise ValueError(f"they have more than {_MAX_PARTS} parts")
         return messages
+
+    @property
+    def token_ceiling(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
     @property
     def parts(self) -> list[Part]:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from magus.profile import Profile
 from magus.reading import Turn, files_of
 from magus.server import conversation
-from magus.server.bodies import ChatBody, PlanFields, require_within
+from magus.server.bodies import ChatBody, PlanFields
 from magus.server.errors import refused, require_model
 from magus.server.exchange import Exchange, event
 from magus.server.gateway import Gateway, TheGateway
@@ -21,7 +21,13 @@ from magus.server.stops import StopCutter, cut_at
 router = APIRouter(prefix="/v1")
 
 _MODELS = ("magus", "magus-base")
-_OF_THE_SEARCH = PlanFields.model_fields.keys() - {"seed", "stream", "encoding", "detail"}
+_OF_THE_SEARCH = PlanFields.model_fields.keys() - {
+    "seed",
+    "stream",
+    "encoding",
+    "language",
+    "detail",
+}
 _EXTRAS = ("confidence", "plan", "artifacts", "evidence", "warnings")
 
 
@@ -56,6 +62,7 @@ class _Reply:
         self._cutter = StopCutter(_stops(body))
         self._pieces: list[str] = []
         self._logprobs: list[dict[str, Any]] = []
+        self._usage: dict[str, Any] = {}  # so far
 
     async def write(self, gateway: Gateway, request: Request) -> dict[str, Any]:
         body = self._body
@@ -63,17 +70,19 @@ class _Reply:
             turns = await conversation.turns_of(body, visit.attachments)
             if body.model == "magus-base":
                 reply = await visit.run(_completion(body, turns, gateway.profile), self._listen)
+                self._usage = reply["usage"]
                 self._add(reply["text"])
             else:
-                order = _search(body, turns, gateway.profile, visit.attachments.folder)
+                order = _search(body, turns, gateway.profile, await visit.attachments.folder())
                 reply = await visit.search(order, self._listen, request)
-                text = cut_at(reply["text"], _stops(body))
+                self._usage, text = reply["usage"], cut_at(reply["text"], _stops(body))
                 reply["is_cut_off"] &= text == reply["text"]
                 is_free = order.schema is None and not order.choices
                 links = map(conversation.link_to, reply["artifacts"] * is_free)
                 self._add("\n\n".join([text, *links]).removeprefix("".join(self._pieces)))
 
         finish_reason = "length" if reply["is_cut_off"] else "stop"
+        reply["warnings"] += _warnings(body, reply["is_cut_off"], gateway.profile)
         extras = {"magus": {key: reply[key] for key in _EXTRAS if key in reply}}
         usage = {"usage": _usage(reply["usage"])}
         self._chunk({"delta": {}, "logprobs": None, "finish_reason": finish_reason}, extras)
@@ -89,9 +98,12 @@ class _Reply:
         return self._head | {"object": "chat.completion", "choices": [choice]} | usage | extras
 
     def _listen(self, name: str, fields: dict[str, Any]) -> None:
-        if name == "token" and "logprobs" in fields:
+        if name != "token":
+            return
+        self._usage = fields["usage"]
+        if self._body.model == "magus-base":
             self._add(fields["text"], fields["logprobs"])
-        elif name == "token":  # a search knows of no stop strings
+        else:  # a search knows of no stop strings
             self._add(self._cutter.feed(fields["text"]))
 
     def _add(self, text: str, token: dict[str, Any] | None = None) -> None:
@@ -105,9 +117,15 @@ class _Reply:
     def _chunk(self, choice: dict[str, Any] | None, fields: dict[str, Any]) -> None:
         if self._body.stream:
             choices = [{"index": 0} | choice] if choice else []
-            chunk = self._head | {"object": "chat.completion.chunk", "choices": choices}
-            no_usage = {"usage": None} if self._body.stream_options.include_usage else {}
-            self._send(event(chunk | no_usage | fields))
+            chunk: dict[str, Any] = self._head | {
+                "object": "chat.completion.chunk",
+                "choices": choices,
+            }
+            if self._body.stream_options.continuous_usage_stats:
+                chunk["usage"] = _usage(self._usage)
+            elif self._body.stream_options.include_usage:
+                chunk["usage"] = None
+            self._send(event(chunk | fields))
 
 
 def _check(body: ChatBody, profile: Profile) -> None:
@@ -115,8 +133,6 @@ def _check(body: ChatBody, profile: Profile) -> None:
     body.options(profile.serve)
     body.require_short((part.text or "" for part in body.parts), profile.serve)
     schema = body.response_format.wanted()
-    for name in ("max_tokens", "max_completion_tokens"):
-        require_within(name, getattr(body, name), profile.serve, "max_tokens")
     if body.top_logprobs and not body.logprobs:
         raise refused("top_logprobs", "it needs logprobs to be true")
     if schema is not None and (body.ignore_eos or body.choices):
@@ -134,7 +150,7 @@ def _check(body: ChatBody, profile: Profile) -> None:
 def _completion(body: ChatBody, turns: list[Turn], profile: Profile) -> Completion:
     return Completion(
         turns=turns,
-        max_tokens=body.max_completion_tokens or body.max_tokens or profile.serve.max_tokens,
+        max_tokens=min(body.token_ceiling or profile.serve.max_tokens, profile.serve.max_tokens),
         temperature=profile.search.temperature if body.temperature is None else body.temperature,
         top_p=profile.search.top_p if body.top_p is None else body.top_p,
         seed=secrets.randbits(63) if body.seed is None else body.seed % 2**64,
@@ -142,7 +158,7 @@ def _completion(body: ChatBody, turns: list[Turn], profile: Profile) -> Completi
         schema=body.response_format.wanted(),
         num_alternatives=body.top_logprobs if body.logprobs else None,
         ignore_end=body.ignore_eos,
-        encoding=body.encoding,
+        options={"encoding": body.encoding, "language": body.language},
         is_tiled=(body.wanted_detail or profile.search.detail) == "high",
     )
 
@@ -153,7 +169,7 @@ def _search(body: ChatBody, turns: list[Turn], profile: Profile, folder: Path) -
     options["detail"] = body.wanted_detail
     if body.temperature and body.seed is None:  # who asks for chance wants another answer each time
         options["seed"] = secrets.randbits(63)
-    answer_tokens = body.max_completion_tokens or body.max_tokens
+    answer_tokens = body.token_ceiling and min(body.token_ceiling, profile.serve.max_tokens)
     return Search(
         text=conversation.request_of(last),
         labels=conversation.labels_of(last),
@@ -171,6 +187,17 @@ def _search(body: ChatBody, turns: list[Turn], profile: Profile, folder: Path) -
         is_conversation=True,
         streams=body.stream,
     )
+
+
+def _warnings(body: ChatBody, is_cut_off: bool, profile: Profile) -> list[str]:
+    warnings, limit = [], profile.serve.max_tokens
+    if (body.tools and body.tool_choice == "auto") or (
+        body.functions and body.function_call == "auto"
+    ):
+        warnings.append("this server calls no tools, so the model was not told of them")
+    if is_cut_off and (body.token_ceiling or 0) > limit:
+        warnings.append(f"the reply was cut off, and serve.max_tokens allows no more than {limit}")
+    return warnings
 
 
 def _stops(body: ChatBody) -> list[str]:

@@ -119,8 +119,8 @@ class Cluster:
                 "runtime_env": {"env_vars": variables},
             },
         )
-        uploads = str((cache_dir() / "uploads").absolute())
-        application = deployment.bind(pickle.dumps(profile), uploads)
+        (uploads := (cache_dir() / "uploads").absolute()).mkdir(0o700, parents=True, exist_ok=True)
+        application = deployment.bind(pickle.dumps(profile), str(uploads))
         try:
             return serve.run(application, name=self._name, route_prefix=None, logging_config=quiet)
         except RuntimeError as error:

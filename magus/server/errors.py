@@ -61,8 +61,6 @@ def as_api_error(error: Exception) -> ApiError:
             return refused(name, "this is not supported; leave it out")
         return refused(name, fault["msg"].removeprefix("Value error, "))
     if isinstance(error, HTTPException):
-        if isinstance(error.__cause__, ApiError):  # met while FastAPI read the body
-            return error.__cause__
         return ApiError(error.status_code, error.detail)
     message = str(error)
     if lack_of_room(error):

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -60,6 +61,24 @@ async def items_of(
         await cancel_all([task])
 
 
+async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """Once the body has been read. Raises `ClientDisconnect`, when the work has stopped."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.create_task(work)
+    tasks: list[asyncio.Task[Any]] = [working, asyncio.create_task(disconnect())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        await cancel_all(tasks)
+
+
 class Exchange(Response):
     """With `keep_alive_s`, the work's items are events. Without, what it returns is the reply."""
 
@@ -68,22 +87,15 @@ class Exchange(Response):
         self._work, self._keep_alive_s = work, keep_alive_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         async def reply() -> None:
             await AsciiJSONResponse(await self._work(lambda _: None))(scope, receive, send)
 
-        replying = asyncio.create_task(self._stream(scope, send) if self._keep_alive_s else reply())
-        tasks = [replying, asyncio.create_task(disconnect())]
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if replying.done():
-                return replying.result()
+            await while_connected(
+                self._stream(scope, send) if self._keep_alive_s else reply(), receive
+            )
+        except ClientDisconnect:
             scope["outcome"] = None
-        finally:
-            await cancel_all(tasks)
 
     async def _stream(self, scope: Scope, send: Send) -> None:
         """The status waits for the first event, so that an early failure gets its own."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,10 +11,12 @@ from fastapi.responses import FileResponse
 
 from magus.reading import probe
 from magus.server.errors import ApiError, refused
+from magus.server.exchange import while_connected
 from magus.server.gateway import Gateway, TheGateway
 from magus.server.upload_form import UploadForm
 from magus.server.uploads import About
 from magus_engines.errors import InputError
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media.saving import MIME_TYPES
 
 router = APIRouter(prefix="/v1/files")
@@ -22,7 +25,7 @@ _SHOWN = ("id", "bytes", "created_at", "expires_at", "filename", "purpose", "sta
 _PURPOSES = ("user_data", "vision", "assistants")
 _LIFETIME, _ANCHOR = "expires_after[seconds]", "expires_after[anchor]"
 _FRAMING_BYTES = 2**16  # of a form, around its file
-_RESERVE_BYTES = 2**24  # at a time, for a body that does not say its length
+_CHECK_BYTES = 2**24  # the most that arrive between two looks at the quota
 _FORM = {
     "type": "object",
     "required": ["file"],
@@ -79,7 +82,7 @@ def content(file_id: str, gateway: TheGateway) -> FileResponse:
 @router.delete("/{file_id}")
 async def delete(file_id: str, gateway: TheGateway) -> dict[str, Any]:
     await asyncio.to_thread(gateway.uploads.delete, file_id)
-    gateway.stop_indexing(file_id)
+    await gateway.stop_indexing(file_id)
     return {"id": file_id, "object": "file", "deleted": True}
 
 
@@ -90,42 +93,52 @@ def _shown(about: About) -> dict[str, Any]:
 
 async def _receive(request: Request, gateway: Gateway) -> About:
     uploads, limits = gateway.uploads, gateway.profile.serve
-    num_bytes = reserved_bytes = 0
+    num_bytes = checked_bytes = 0
 
-    def make_room(body_bytes: int, spare_bytes: int = 0) -> None:
-        nonlocal reserved_bytes
+    def require_small(body_bytes: int) -> None:
         if body_bytes - _FRAMING_BYTES > limits.max_upload_gib * 2**30:
             raise ApiError(
                 413,
                 f"the file is larger than serve.max_upload_gib ({limits.max_upload_gib:g}); "
                 "cut it into parts",
             )
-        if body_bytes > reserved_bytes:
-            uploads.reserve(draft, reserved_bytes := body_bytes + spare_bytes)
 
     def take(chunk: bytes) -> None:
-        make_room(num_bytes, min(num_bytes, _RESERVE_BYTES))
+        nonlocal checked_bytes
+        require_small(num_bytes)
+        if num_bytes > checked_bytes + min(checked_bytes + 2**20, _CHECK_BYTES):
+            uploads.require_room(checked_bytes := num_bytes, draft.name)
         form.feed(chunk)
 
-    with uploads.draft() as draft:
+    async def probed() -> tuple[str, bool]:
+        async with gateway.probing_turns:
+            return await in_thread(probe, Path(draft.name), gateway.profile)
+
+    # What it declares can get it refused early, but is not held against others.
+    require_small(declared_bytes := int(request.headers.get("content-length", 0)))
+    await in_thread(uploads.require_room, declared_bytes - _FRAMING_BYTES)
+    held = ExitStack()
+    try:
+        draft = await in_thread(held.enter_context, uploads.draft())
         form = UploadForm(request.headers.get("content-type", ""), draft.write)
-        await asyncio.to_thread(make_room, int(request.headers.get("content-length", 0)))
         async for chunk in request.stream():
             num_bytes += len(chunk)
-            await asyncio.to_thread(take, chunk)
+            await in_thread(take, chunk)
         if not form.is_whole or form.filename is None:
             raise refused("file", "it is missing or cut off; send it again")
         purpose, lifetime_s = _settings(form, limits.upload_days)
-        draft.truncate()
+        draft.flush()
         try:
-            kind, is_long = await asyncio.to_thread(probe, Path(draft.name), gateway.profile)
+            kind, is_long = await while_connected(probed(), request.receive)
         except InputError as error:
             cause = str(error).replace(repr(draft.name), repr(form.filename))
             raise refused("file", cause) from error
         about = {"filename": form.filename, "purpose": purpose, "kind": kind}
         status = "uploaded" if is_long else "processed"
         about |= {"sha256": form.sha256.hexdigest(), "status": status}
-        return await asyncio.to_thread(uploads.publish, draft, about, lifetime_s)
+        return await in_thread(uploads.publish, draft, about, lifetime_s)
+    finally:
+        await asyncio.shield(asyncio.to_thread(held.close))
 
 
 def _settings(form: UploadForm, max_days: float) -> tuple[str, int | None]:

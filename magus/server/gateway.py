@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,45 +18,78 @@ from magus.server.metrics import Metrics
 from magus.server.orders import Backend, Completion, Indexing, Search
 from magus.server.uploads import About, Uploads
 from magus.tasks import cancel_all
+from magus_runtime.perception import UNHEARD
 
-_SWEEP_S = 60
+_SWEEP_S, _RETRY_S = 60, 1
 
 
 class Gateway:
-    def __init__(self, profile: Profile, backend: Backend) -> None:
+    def __init__(self, profile: Profile, backend: Backend, has_key: bool) -> None:
         self.profile, self.backend, self._limits = profile, backend, profile.serve
-        self.uploads, self.metrics = Uploads(profile.serve), Metrics(backend)
+        self.uploads, self.metrics = Uploads(profile.serve, has_key), Metrics(backend)
         self.is_ready, self.started_at = False, int(time.time())
         self._num_running = self._limits.max_running * backend.size
         self._num_admitted, self._turns = 0, asyncio.Semaphore(self._num_running)
+        self._max_admitted = self._num_running + self._limits.max_queued
+        self._arriving_bytes = 0
+        self.probing_turns = asyncio.Semaphore(self._limits.max_running)
         self._indexing: dict[str, asyncio.Task[None]] = {}
         self._indexing_turns = asyncio.Semaphore(backend.size)
 
     async def keep_house(self) -> None:
-        """Until it is cancelled. The first round resumes the indexing that a restart cut short."""
-        self.is_ready = True
+        """Until it is cancelled. Each sweep also resumes the indexing that was cut short."""
+        self.is_ready, sweep_at = True, 0.0
         try:
+            with suppress(OSError):
+                await asyncio.to_thread(self.uploads.migrate)
             while True:
                 try:
-                    await asyncio.to_thread(self.uploads.sweep)
-                    self.index_uploads(await asyncio.to_thread(self.uploads.all))
+                    if time.monotonic() >= sweep_at:
+                        sweep_at = time.monotonic() + _SWEEP_S
+                        await asyncio.to_thread(self.uploads.sweep)
+                        self.index_uploads(await asyncio.to_thread(self.uploads.all))
+                    elif self.uploads.has_leftovers:
+                        await asyncio.to_thread(self.uploads.erase_derived)
                 except OSError:
                     log.exception("the uploads could not be swept")
-                await asyncio.sleep(_SWEEP_S)
+                await asyncio.sleep(min(_RETRY_S, _SWEEP_S))
         finally:
             await cancel_all(self._indexing.values())
 
-    @contextmanager
-    def admission(self) -> Iterator[None]:
+    def require_ready(self) -> None:
         if not self.is_ready:
             raise ApiError(503, "the models are loading; try again", "not_ready")
-        if self._num_admitted >= self._num_running + self._limits.max_queued:
-            raise ApiError(429, "the queue is full; try again", "queue_full")
+
+    def require_a_place(self) -> None:
+        if self._num_admitted >= self._max_admitted:
+            raise _queue_full()
+
+    @contextmanager
+    def admission(self) -> Iterator[None]:
+        """For a request whose body is whole."""
+        self.require_a_place()
         self._num_admitted += 1
         try:
             yield
         finally:
             self._num_admitted -= 1
+
+    @contextmanager
+    def arrival(self) -> Iterator[Callable[[int], None]]:
+        """A body on its way in holds only its bytes, and all together as many as a full queue."""
+        own_bytes = 0
+
+        def add(num_bytes: int) -> None:
+            nonlocal own_bytes
+            own_bytes += num_bytes
+            self._arriving_bytes += num_bytes
+            if self._arriving_bytes > self._max_admitted * self._limits.max_body_mib * 2**20:
+                raise _queue_full()
+
+        try:
+            yield add
+        finally:
+            self._arriving_bytes -= own_bytes
 
     @asynccontextmanager
     async def turn(self, num_files: int) -> AsyncIterator["Visit"]:
@@ -65,38 +99,50 @@ class Gateway:
             with self.metrics.queued.track_inprogress():
                 await stack.enter_async_context(self._turns)
             stack.enter_context(self.metrics.running.track_inprogress())
-            stack.enter_context(visit.attachments)
+            await stack.enter_async_context(visit.attachments)
             yield visit
 
     def index_uploads(self, files: Sequence[About]) -> None:
-        for id_ in (about["id"] for about in files if about["status"] == "uploaded"):
-            if id_ not in self._indexing:
-                self._indexing[id_] = asyncio.create_task(self._index(id_))
+        for about in files:
+            is_due = about["status"] == "uploaded" or about.get(
+                "is_retried", about["status"] == "error"
+            )
+            if is_due and about["id"] not in self._indexing:
+                task = self._indexing[about["id"]] = asyncio.create_task(self._index(about["id"]))
+                task.add_done_callback(partial(self._indexing.pop, about["id"]))
 
-    def stop_indexing(self, id_: str) -> None:
-        if task := self._indexing.pop(id_, None):
+    async def stop_indexing(self, id_: str) -> None:
+        if task := self._indexing.get(id_):
             task.cancel()
+            await asyncio.wait([task])
 
     async def _index(self, id_: str) -> None:
         """It belongs to no request, so no disconnect ends it."""
         try:
-            async with self._indexing_turns:
-                with Attachments(self.uploads, self.profile) as attachments, suppress(ApiError):
-                    order = Indexing(await attachments.add(id_, "file"))  # unless it has expired
-                    try:
-                        reply = await self.backend.run(order, lambda *_: None, attachments.affinity)
-                        status, details = "processed", "; ".join(reply["warnings"])
-                    except Exception as error:
-                        if (failure := as_api_error(error)).status == 503:
-                            return  # the next sweep tries again
-                        status, details = "error", failure.message
-                    changes = {
-                        "status": status,
-                        "status_details": attachments.masked(details) or None,
-                    }
-                    await asyncio.to_thread(self.uploads.update, id_, changes)
-        finally:
-            self._indexing.pop(id_, None)
+            async with self._indexing_turns, Attachments(self.uploads, self.profile) as attachments:
+                order = Indexing(await attachments.add(id_, "file"))
+                try:
+                    reply = await self.backend.run(order, lambda *_: None, attachments.affinity)
+                    status, details = "processed", "; ".join(reply["warnings"])
+                    is_retried = UNHEARD in details
+                except Exception as error:
+                    if (failure := as_api_error(error)).status == 503:
+                        return
+                    status, details, is_retried = "error", failure.message, failure.status >= 500
+                changes = {
+                    "status": status,
+                    "status_details": attachments.masked(details) or None,
+                    "is_retried": is_retried,
+                }
+                await asyncio.to_thread(self.uploads.update, id_, changes)
+        except ApiError:  # it has expired or was deleted
+            pass
+        except OSError as error:
+            log.warning("%s will be indexed again: %s", id_, error)
+
+
+def _queue_full() -> ApiError:
+    return ApiError(429, "the queue is full; try again", "queue_full")
 
 
 class Visit:
@@ -132,8 +178,9 @@ class Visit:
         """Its artifacts are stored, and have an id and a URL in place of their path."""
 
         def listen(name: str, fields: dict[str, Any]) -> None:
-            if name == "plan" and any(step["task"] == "generate" for step in fields["steps"]):
-                self._gateway.uploads.require_room()
+            makes_files = name == "plan" and any(s["task"] == "generate" for s in fields["steps"])
+            if makes_files and self._gateway.uploads.is_full:
+                raise self._gateway.uploads.no_room()
             listener(name, fields)
 
         reply = await self.run(order, listen)

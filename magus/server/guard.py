@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from magus.server.errors import ApiError, as_api_error, log
 from magus.server.exchange import error_response, event
 from magus.server.gateway import Gateway
+from magus.server.json_body import read_json_body, replaying
 
 request_id = ContextVar("request_id", default="-")
 
@@ -50,11 +51,15 @@ class Guard:
                 self._authorise(headers)
             if scope["method"] != "POST":
                 return await self._app(scope, receive, send_marked)
+            self._gateway.require_ready()
             receive = _impatient(receive)
-            if scope["path"] != "/v1/files":
-                receive = _limited(receive, headers, self._limits.max_body_mib)
-            with self._gateway.admission():  # before the body, which may be large
-                await self._app(scope, receive, send_marked)
+            if scope["path"] == "/v1/files":
+                return await self._app(scope, receive, send_marked)
+            self._gateway.require_a_place()  # rather than after a large body
+            with self._gateway.arrival() as hold:
+                chunks = await read_json_body(receive, headers, self._limits, hold)
+            with self._gateway.admission():
+                await self._app(scope, replaying(chunks, receive), send_marked)
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:  # by uvicorn, when the time to drain is over
@@ -104,7 +109,7 @@ def with_request_id(record: logging.LogRecord) -> bool:
 
 
 def _impatient(receive: Receive) -> Receive:
-    """A body that stalls would keep its place in the queue, and its share of the quota."""
+    """A body that stalls would keep its connection, and the bytes that have come."""
     is_whole = False
 
     async def receive_in_time() -> Message:
@@ -118,24 +123,3 @@ def _impatient(receive: Receive) -> Receive:
         return message
 
     return receive_in_time
-
-
-def _limited(receive: Receive, headers: Headers, limit_mib: float) -> Receive:
-    num_bytes = 0
-
-    def require_within(size_bytes: int) -> None:
-        if size_bytes > limit_mib * 2**20:
-            raise ApiError(
-                413,
-                f"the body is larger than serve.max_body_mib ({limit_mib:g}); "
-                "upload large files to /v1/files",
-            )
-
-    async def receive_within() -> Message:
-        nonlocal num_bytes
-        message = await receive()
-        require_within(num_bytes := num_bytes + len(message.get("body", b"")))
-        return message
-
-    require_within(int(headers.get("content-length", 0)))
-    return receive_within

@@ -23,7 +23,7 @@ class Completion:
     schema: dict[str, Any] | None
     num_alternatives: int | None  # None for no log-probabilities at all
     ignore_end: bool
-    encoding: str | None
+    options: SearchOptions  # those that say how files are read
     is_tiled: bool = False  # pictures, for more detail
 
 

@@ -1,11 +1,15 @@
 """The life of a server's process: listening, loading, watching, draining."""
 
 import asyncio
+import gc
 import logging
 import os
+import resource
 import signal
 import socket
-from contextlib import closing
+import threading
+import time
+from contextlib import closing, suppress
 
 import uvicorn
 
@@ -21,6 +25,7 @@ from magus.tasks import cancel_all
 from magus_engines.errors import InputError
 
 _IDLE_CONNECTION_S = 75  # longer than clients and balancers keep one, so that they close first
+_LAST_WORDS_S = 5  # after the drain, for the requests that are left to be told so
 
 
 class Server:
@@ -49,6 +54,10 @@ class Server:
             timeout_graceful_shutdown=gateway.profile.serve.drain_s,
         )
         self._uvicorn = uvicorn.Server(config)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._uvicorn.should_exit
 
     def stop(self) -> None:
         """Takes no new requests, and lets those in flight end, as SIGTERM does."""
@@ -86,6 +95,11 @@ def serve(
     log.setLevel(logging.INFO)
     log.propagate = False
 
+    gc.freeze()  # or each full collection would walk torch's objects, and stall the loop
+    with suppress(ValueError, OSError):  # each idle connection holds a descriptor
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
     backend: Backend
     if replicas is None:
         backend = Worker(profile)
@@ -94,9 +108,18 @@ def serve(
 
         backend = Cluster(profile, replicas)
     with closing(backend):
-        server = Server(Gateway(profile, backend), host, port, api_key)
+        server = Server(Gateway(profile, backend, bool(api_key)), host, port, api_key)
         # uvicorn raises the signal again after draining, and by then it has been obeyed.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: server.stop())
         watch(backend.trouble)
+        threading.Thread(target=_end_in_time, args=[server], name="magus-end", daemon=True).start()
         asyncio.run(server.run())
+
+
+def _end_in_time(server: Server) -> None:
+    """Python would wait for any thread that downloads, builds or decodes, and cannot be stopped."""
+    while not server.is_stopping:
+        time.sleep(0.1)
+    time.sleep(server.gateway.profile.serve.drain_s + _LAST_WORDS_S)
+    os._exit(0)

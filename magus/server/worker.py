@@ -2,15 +2,15 @@
 
 import asyncio
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from PIL import Image
 
 from magus import cognition
-from magus.footage import Footage
 from magus.job import Job, usage_of
 from magus.journal import Journal, Listener
 from magus.outputs import Outputs
@@ -18,14 +18,14 @@ from magus.profile import Profile
 from magus.replies import quoted
 from magus.result import Result
 from magus.server.errors import log
-from magus.server.orders import Completion, Gauges, Indexing, Order, Search
+from magus.server.orders import Completion, Gauges, Order, Search
 from magus.server.stops import StopCutter
 from magus.service import Service
-from magus.symphony.conductor import index_all
 from magus_runtime.calls import Tap
-from magus_runtime.index.indexer import Indexer
-from magus_runtime.media import Document, Picture, open_media
-from magus_runtime.model import LocalModel
+from magus_runtime.cancellation import in_own_thread, in_thread
+from magus_runtime.media import Document, Picture, media_kind, open_media
+from magus_runtime.media.subtitles import EncodingError
+from magus_runtime.model import LocalModel, Request
 from magus_runtime.prompt import Message, Part, Prompt
 
 _THREADS_PER_ORDER = 4  # one for each step of a plan, which may wait long for its generator
@@ -68,7 +68,7 @@ class Worker:
             return await self._complete(order, listener)
         if isinstance(order, Search):
             return await self._search(order, listener)
-        return await self._index(order)
+        return {"warnings": await in_own_thread(self._index, order.path)}
 
     def gauges(self) -> dict[str, Gauges]:
         if self._model is None:
@@ -96,27 +96,27 @@ class Worker:
 
     async def _complete(self, order: Completion, listener: Listener) -> dict[str, Any]:
         model, journal, loop = self.service.model(), Journal(), asyncio.get_running_loop()
-        given = order.turns, order.encoding, journal, order.is_tiled
-        prompt = await asyncio.to_thread(self.service.prompt, *given)
+        given = order.turns, order.options, journal, order.is_tiled
+        prompt = await in_thread(self.service.prompt, *given)
         decode, cutter, decoded = model.tokenizer.decoder(), StopCutter(order.stop), list[str]()
 
         def described(token: int, logprob: float) -> dict[str, Any]:
             data, logprob = model.constraints.bytes_of(token), max(logprob, _IMPOSSIBLE_LOGPROB)
             return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": [*data]}
 
-        def announce(text: str, tokens: list[int], logprobs: list[float]) -> None:
+        def announce(text: str, tokens: list[int], logprobs: list[float], usage: object) -> None:
             entry = None
             if order.num_alternatives is not None:
                 picked, *likeliest = map(described, tokens, logprobs)
                 entry = picked | {"top_logprobs": likeliest}
-            listener("token", {"text": text, "logprobs": entry})
+            listener("token", {"text": text, "logprobs": entry, "usage": usage})
 
         def take(tokens: list[int], logprobs: list[float]) -> bool:
             piece = decode(tokens[0])
             # Templates end in "Assistant:", so a reply opens with a space that is not its own.
             text = cutter.feed(piece if any(decoded) else piece.removeprefix(" "))
             decoded.append(piece)
-            loop.call_soon_threadsafe(announce, text, tokens, logprobs)
+            loop.call_soon_threadsafe(announce, text, tokens, logprobs, _usage_so_far(request))
             return cutter.is_stopped
 
         request = model.request()
@@ -141,37 +141,44 @@ class Worker:
 
     async def _search(self, order: Search, listener: Listener) -> dict[str, Any]:
         service = self.service
-        settings = service.settings(order.options).replaced(order.sampling)
+        settings = (await in_thread(service.settings, order.options)).replaced(order.sampling)
         if order.schema is not None:
-            service.model().constraints.json(order.schema)  # refused now, not after the search
+            await in_thread(service.model().constraints.json, order.schema)  # to refuse it now
         given = order.text, order.media, order.choices, settings, Outputs(order.folder)
         chat = order.history, order.labels, order.is_conversation
-        job = await asyncio.to_thread(service.prepare, *given, *chat)
+        job = await in_thread(service.prepare, *given, *chat)
         job.streams = order.streams and order.schema is None
-        job.journal.listener, job.request.ignores_end = listener, order.ignore_end
+
+        def listen(name: str, fields: dict[str, Any]) -> None:
+            listener(
+                name, fields | {"usage": _usage_so_far(job.request)} if name == "token" else fields
+            )
+
+        job.journal.listener, job.request.ignores_end = listen, order.ignore_end
         result = await job.run()
         if order.schema is not None and not settings.plan_only:
             result = await _as_json(job, result, order.schema)
         return result.to_dict() | {"is_cut_off": job.journal.is_cut_off}
 
-    async def _index(self, order: Indexing) -> dict[str, Any]:
+    def _index(self, path: Path) -> list[str]:
         service, journal = self.service, Journal()
-        source = await asyncio.to_thread(
-            open_media, order.path, device=str(service.placement.device)
-        )
-        if isinstance(source, Document):
-            await _index_pages(service.indexer, source)
-            return {"warnings": source.warnings}
-        await index_all([Footage(order.path, source)], service.indexer, journal, None)
-        return {"warnings": journal.warnings}
+        if media_kind(path) == "document":
+            service.indexer.read(document := cast(Document, open_media(path)))
+            return document.warnings
+        with suppress(EncodingError):  # a question can still name it
+            service.open_recording(path, service.settings({}), journal).index(
+                service.indexer, journal
+            )
+        return journal.warnings
 
 
-async def _index_pages(indexer: Indexer, document: Document) -> None:
-    stop = threading.Event()
-    try:
-        await asyncio.to_thread(indexer.read, document, stop)
-    finally:
-        stop.set()
+def _usage_so_far(request: Request) -> dict[str, int]:
+    account = request.account
+    return {
+        "prompt_tokens": max(request.num_sent_tokens, account.prompt_tokens),
+        "cached_tokens": account.cached_tokens,
+        "generated_tokens": account.generated_tokens,
+    }
 
 
 async def _as_json(job: Job, result: Result, schema: dict[str, Any]) -> Result:

@@ -1,33 +1,35 @@
 """The Caption agent: what is said, and its entities, sentiment and topics."""
 
-import asyncio
 import math
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from magus.footage import Footage
+from magus.pipeline.transcript import PAGE_BYTES, Prepared, Transcript, passages
 from magus.replies import clipped, pick, quoted, words_of
 from magus.symphony import roles
 from magus.symphony.inquiry import Finding, Inquiry, Moment
-from magus.symphony.passages import passages
 from magus.symphony.sighting import log_odds
 from magus.symphony.times import without_times
 from magus.tasks import at_once, together
+from magus_runtime.cancellation import in_thread
 from magus_runtime.clips import Cue, clock
-from magus_runtime.index.keywords import matches, terms_of
+from magus_runtime.index.keywords import terms_of
 from magus_runtime.media import Subtitles
 from magus_runtime.player import Role
 from magus_runtime.prompt import Part
 
 T = TypeVar("T")
 
-_PASSAGE_BYTES, _PAGE_BYTES = 400, 2000  # what is searched; what one call reads
 _NUM_READ = 3
+_MAX_PAGE_PASSAGES = 64  # more share a page only if their times are wrong
 _WAVE = 8  # pages that are read together
-_PAUSE_S = 5  # ends a passage
 _NOTE_BYTES = 300  # so that a page holds several notes
 _COVERAGE_LOG_ODDS = 5.0  # for a passage that has all of the question's terms
 
@@ -47,8 +49,8 @@ class Caption:
         return bool(self._pages)
 
     def has_question_words(self) -> bool:
-        """It blocks, the first time."""
-        return any(passage.coverage >= 0.5 for passage in self._matching)
+        """The first time, it blocks while it prepares all that the other methods read."""
+        return bool(self._pages) and any(passage.coverage >= 0.5 for passage in self._matching)
 
     async def listen(self) -> Finding:
         """Answers from the passages with the question's words, or else from the likeliest page."""
@@ -64,12 +66,11 @@ class Caption:
         if read := self._matching[:_NUM_READ]:
             read = [passage for passage in read if passage.coverage > read[0].coverage / 2] or read
         else:
-            footage, (start_s, end_s, _), _ = await self._likeliest(pages)
-            inside = [
-                p
-                for p in self._passages
-                if p.footage is footage and p.cue.start_s <= end_s and p.cue.end_s >= start_s
-            ]
+            footage, (start_s, end_s, _), _ = await self._likeliest(self._affordable)
+            short = self._prepared[footage].passages
+            first = bisect_left(short, start_s, key=lambda cue: cue.start_s)
+            stop = bisect_right(short, end_s, key=lambda cue: cue.start_s)
+            inside = [_Passage(footage, cue) for cue in short[first:stop][:_MAX_PAGE_PASSAGES]]
             read = [await self._likeliest(inside)]
         parts = self._shown(sorted(read, key=lambda passage: passage.cue))
         moments = list(map(self._moment, read))
@@ -79,15 +80,15 @@ class Caption:
         return Finding(text, confidence, moments, parts, notes)
 
     async def digest(self) -> tuple[list[Moment], list[Part], dict[str, str]]:
-        """A transcript of any length on one page: notes on its pages, then notes on those."""
+        """A transcript on one page: notes on its pages, then notes on those."""
         if not self._inquiry.has("caption"):
-            return *await asyncio.to_thread(self._unread), {}
+            return *await in_thread(self._unread), {}
         moments, parts, notes = list[Moment](), list[Part](), dict[str, str]()
-        for footage in dict.fromkeys(page.footage for page in self._pages):
-            pages = [page for page in self._pages if page.footage is footage]
+        for footage in dict.fromkeys(page.footage for page in self._affordable):
+            pages = [page for page in self._affordable if page.footage is footage]
             while len(pages) > 1:
                 lines = await self._each(pages, self._note)
-                pages = [_Passage(footage, cue) for cue in passages(lines, _PAGE_BYTES, math.inf)]
+                pages = [_Passage(footage, cue) for cue in passages(lines, PAGE_BYTES, math.inf)]
             start_s, end_s, _ = pages[0].cue
             moments.append(Moment(footage, start_s, end_s, [], "the transcript was read"))
             parts += self._shown(pages)
@@ -99,8 +100,7 @@ class Caption:
     def _unread(self) -> tuple[list[Moment], list[Part]]:
         """Without this agent: the transcript as it is, as far as it fits beside the frames."""
         inquiry, moments, parts = self._inquiry, list[Moment](), list[Part]()
-        for footage in dict.fromkeys(page.footage for page in self._pages):
-            cues = [passage.cue for passage in self._passages if passage.footage is footage]
+        for footage, (cues, _, _) in self._prepared.items():
             percept = inquiry.senses.perceive(Subtitles(cues), 2 * len(inquiry.footage))
             inquiry.journal.warn(*percept.warnings)
             why = "the transcript was read"
@@ -111,10 +111,16 @@ class Caption:
     @cached_property
     def _matching(self) -> list[_Passage]:
         """The best first."""
-        inquiry, candidates = self._inquiry, self._passages
-        choices = [] if inquiry.is_yes_or_no else inquiry.choices or []
-        found = matches([p.cue.text for p in candidates], self._terms, terms_of(" ".join(choices)))
-        return [candidates[number]._replace(coverage=coverage) for number, coverage in found]
+        inquiry = self._inquiry
+        hints = terms_of(" ".join([] if inquiry.is_yes_or_no else inquiry.choices or []))
+        found = [
+            (rank, _Passage(footage, short[number], coverage))
+            for footage, (short, _, keywords) in self._prepared.items()
+            for rank, (number, coverage) in enumerate(keywords.matches(self._terms, hints))
+        ]
+        if len(self._prepared) > 1:  # the scores of two indexes do not compare
+            found.sort(key=lambda pair: (-pair[1].coverage, pair[0]))
+        return [passage for _, passage in found]
 
     @cached_property
     def _terms(self) -> list[str]:
@@ -122,20 +128,34 @@ class Caption:
         return terms_of(without_times(text) if self._inquiry.window else text)
 
     @cached_property
-    def _passages(self) -> list[_Passage]:
-        return self._cut(_PASSAGE_BYTES, _PAUSE_S)
+    def _prepared(self) -> dict[Footage, Prepared]:
+        """Of each recording in which something is said, within the times that are asked about."""
+        found = {}
+        for footage in self._inquiry.footage:
+            if (transcript := footage.transcript) and (span := self._inquiry.span_of(footage)):
+                if self._inquiry.window:
+                    transcript = Transcript(transcript.during(span[0] - 1e-3, span[1] + 1e-3))
+                if transcript.cues:
+                    found[footage] = transcript.prepared()
+        return found
 
     @cached_property
     def _pages(self) -> list[_Passage]:
-        return self._cut(_PAGE_BYTES, math.inf)
+        return [
+            _Passage(footage, cue) for footage, it in self._prepared.items() for cue in it.pages
+        ]
 
-    def _cut(self, max_bytes: int, pause_s: float) -> list[_Passage]:
-        found = []
-        for footage in self._inquiry.footage:
-            if span := self._inquiry.span_of(footage):
-                cues = (c for c in footage.cues if c.start_s <= span[1] and c.end_s >= span[0])
-                found += [_Passage(footage, cue) for cue in passages(cues, max_bytes, pause_s)]
-        return found
+    @cached_property
+    def _affordable(self) -> list[_Passage]:
+        """The pages, or as many as `transcript_pages` allows, evenly spaced."""
+        pages, limit = self._pages, self._inquiry.settings.transcript_pages
+        if len(pages) <= limit:
+            return pages
+        self._inquiry.journal.warn(
+            f"only {limit} of the transcript's {len(pages):,} pages were read, evenly spaced; "
+            "for more, raise long_video.transcript_pages"
+        )
+        return [pages[round(place)] for place in np.linspace(0, len(pages) - 1, limit)]
 
     def _moment(self, passage: _Passage) -> Moment:
         start_s, end_s, text = passage.cue

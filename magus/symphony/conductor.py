@@ -1,11 +1,7 @@
 """One request's use of Symphony: indexing its long recordings, then asking about them."""
 
-import asyncio
 import math
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 
 from magus.footage import Footage
@@ -17,27 +13,11 @@ from magus.symphony.inquiry import Inquiry
 from magus.symphony.planning import Planning
 from magus.symphony.stills import Stills
 from magus.symphony.times import named_windows
+from magus_runtime.cancellation import in_own_thread
 from magus_runtime.clips import clock
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.model import LocalModel, Request
 from magus_runtime.perception import Perception
-
-_STOP_S = 3  # for a cancelled indexer to end its step, so that the models can be closed
-
-
-async def index_all(
-    footage: Sequence[Footage], indexer: Indexer, journal: Journal, encoding: str | None
-) -> None:
-    """The long ones. Cancelling keeps the finished parts."""
-    # Not the loop's few threads, which every other request needs meanwhile.
-    stop, thread, loop = threading.Event(), ThreadPoolExecutor(1), asyncio.get_running_loop()
-    try:
-        for recording in (recording for recording in footage if recording.is_long):
-            await loop.run_in_executor(thread, recording.index, indexer, journal, encoding, stop)
-    finally:
-        stop.set()
-        with suppress(TimeoutError):  # a download or a build does not stop
-            await asyncio.wait_for(asyncio.to_thread(thread.shutdown), _STOP_S)
 
 
 @dataclass
@@ -48,10 +28,11 @@ class Symphony:
     settings: LongVideoSettings
     journal: Journal
 
-    async def index(self, footage: Sequence[Footage], encoding: str | None) -> None:
-        """Off the request's clock, like loading a model."""
+    async def index(self, footage: Sequence[Footage]) -> None:
+        """The long ones, off the request's clock. Cancelling keeps the finished parts."""
         with self.journal.paused():
-            await index_all(footage, self.indexer, self.journal, encoding)
+            for recording in (recording for recording in footage if recording.is_long):
+                await in_own_thread(recording.index, self.indexer, self.journal)
 
     async def answer(
         self,

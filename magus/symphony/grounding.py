@@ -1,6 +1,5 @@
 """The Grounding agent: where in the videos to look."""
 
-import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from magus.symphony.inquiry import Inquiry, Moment
 from magus.symphony.sighting import grade_of, sighting
 from magus.symphony.times import without_times
 from magus.tasks import at_once, together
+from magus_runtime.cancellation import in_thread
 from magus_runtime.embedding import Embedder
 from magus_runtime.index.frame_index import Hit
 
@@ -55,7 +55,7 @@ class Grounding:
         needs_thought = True
         if self._query is None:
             subject, needs_thought = await at_once(self._expand(), self._needs_thought())
-            vectors = await asyncio.to_thread(self._embedder.embed_texts, [inquiry.topic, subject])
+            vectors = await in_thread(self._embedder.embed_texts, [inquiry.topic, subject])
             # The question keeps what the expansion may have dropped.
             self._query = Query(subject, F.normalize(vectors.mean(dim=0), dim=0))
             self.notes["subject"] = subject
@@ -64,7 +64,7 @@ class Grounding:
             if found or doubted:
                 return list(map(self._shifted, found))
         self.notes["route"] = "CLIP"
-        found = await asyncio.to_thread(self._retrieve, self._query)
+        found = await in_thread(self._retrieve, self._query)
         if found and (place := inquiry.form.showing) is not None:
             best = self._showing(found[0], place)
             found = [best, *(moment for moment in found if moment.times_s != best.times_s)]
@@ -80,7 +80,7 @@ class Grounding:
             found = map(self._retrieve, map(Query, subjects, vectors))
             return [self._showing(moments[0], 0) for moments in found if moments]
 
-        return await asyncio.to_thread(locate)
+        return await in_thread(locate)
 
     async def _expand(self) -> str:
         text = self._inquiry.topic
@@ -186,7 +186,7 @@ class Grounding:
         """In CLIP's order, until a wave has a 4 or the budget is spent."""
         inquiry, graded = self._inquiry, list[tuple[float, Moment]]()
         self._has_graded = True
-        segments = await asyncio.to_thread(self._retrieve, query, by_segment=True)
+        segments = await in_thread(self._retrieve, query, by_segment=True)
         segments = [s for s in segments if not any(s.has_frame_of(m.anchor or m) for m in doubted)]
         limit = int(min(len(segments), self._num_gradable))
         for start in range(0, limit, _WAVE):

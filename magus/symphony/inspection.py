@@ -1,14 +1,17 @@
 """The Visual Perception agent and its three tools. Every frame follows its time."""
 
+import math
 from collections.abc import Sequence
 
+from magus.pipeline.transcript import PAGE_BYTES, passages
 from magus.replies import quoted, words_of
 from magus.symphony import ordering, roles
 from magus.symphony.inquiry import Finding, Inquiry, Moment
-from magus.symphony.passages import spoken_during
 from magus.symphony.screen_text import read_screen
 from magus.symphony.sighting import supports
 from magus.tasks import together
+from magus_runtime.cancellation import in_thread
+from magus_runtime.clips import clock
 from magus_runtime.player import Role
 from magus_runtime.prompt import Part
 
@@ -18,8 +21,12 @@ _UNSEEN_BELIEF = 0.2  # a choice below this is taken to be nowhere in the video
 async def inspect(inquiry: Inquiry, moment: Moment) -> Finding:
     """The frame inspector: one range, with what is said in it."""
     (parts,) = await _seen(inquiry, [moment], inquiry.settings.look_frames)
-    if words := spoken_during(moment.footage.cues, moment.start_s, moment.end_s):
-        parts.append(f"\nSaid meanwhile: {quoted(words)}")
+    transcript = moment.footage.transcript
+    if cues := transcript.during(moment.start_s, moment.end_s) if transcript else []:
+        said, *rest = await in_thread(passages, cues, 2 * PAGE_BYTES, math.inf)
+        parts.append(f"\nSaid meanwhile: {quoted(said.text)}")
+        if rest:
+            inquiry.journal.warn(f"of {moment.range}, the words were read to {clock(said.end_s)}")
     if finding := await read_screen(inquiry, moment, parts):
         return finding
     return Finding(*await inquiry.answer_about("perception", moment, parts), [moment], parts)

@@ -16,6 +16,7 @@ from magus.symphony.inquiry import Finding, Inquiry, Moment
 from magus.symphony.leanings import Leanings, leanings
 from magus.symphony.reflection import Verdict, reflect
 from magus.tasks import at_once
+from magus_runtime.cancellation import in_thread
 from magus_runtime.embedding import Embedder
 
 # Each action as the history has it.
@@ -61,7 +62,7 @@ class Planning:
     async def run(self) -> Searched:
         """One answer is always finished and judged, even past a limit or the deadline."""
         inquiry = self._inquiry
-        is_in_transcript = await asyncio.to_thread(self._caption.has_question_words)
+        is_in_transcript = await in_thread(self._caption.has_question_words)
         self._first, self._later = leanings(inquiry.form, is_in_transcript, inquiry.is_instant)
         stop = await self._round()
         try:

@@ -1,6 +1,5 @@
 """A closer look at a frame with print on it, such as a slide."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from magus.journal import Journal
 from magus.pipeline.pages import Page
 from magus.scene import Scene
 from magus.symphony.inquiry import Finding, Inquiry, Moment
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import Picture
 from magus_runtime.perception import frame_label
 from magus_runtime.pieces import Media
@@ -34,7 +34,7 @@ async def read_screen(inquiry: Inquiry, moment: Moment, seen: Sequence[Part]) ->
         picture = Picture(Image.fromarray(footage.source.frames_at([time_s])[0]))
         return Page.of_picture(footage.name, picture, media, lambda: picture)
 
-    page = await asyncio.to_thread(page_of_frame)
+    page = await in_thread(page_of_frame)
     if not (page.has_fine_print or search.detail == "high"):
         return None
     parts = [*inquiry.context, frame_label(time_s), media]

@@ -1,11 +1,11 @@
 """The frames that one question shows the model, within its budget."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 
 from PIL import Image
 
 from magus.footage import Footage
+from magus_runtime.cancellation import in_thread
 from magus_runtime.media import Picture
 from magus_runtime.model import LocalModel
 from magus_runtime.perception import FRAME_PIXELS, frame_label
@@ -44,7 +44,7 @@ class Stills:
         # Only the last calls' pixels are kept, since a full scan sees thousands.
         kept = {frame: self._prepared.pop(frame) for frame in frames if frame in self._prepared}
         if missing := [frame for frame in dict.fromkeys(frames) if frame not in kept]:
-            kept |= await asyncio.to_thread(self._prepare, missing)
+            kept |= await in_thread(self._prepare, missing)
         self._prepared = dict([*self._prepared.items()][-2 * self.max_per_call :]) | kept
         return {frame: [frame_label(frame[1]), kept[frame]] for frame in frames}
 

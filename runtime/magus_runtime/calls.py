@@ -36,11 +36,12 @@ class Account:
     generated_tokens: int = 0
     last_served: int = 0  # on the scheduler's clock
     encoded_pieces: int = 0
+    has_long_prefill: bool = False
 
     @property
     def is_bulk(self) -> bool:
-        """Such as the scan of a video, which gives way to short requests."""
-        return self.encoded_pieces > _BULK_PIECES
+        """Such as the scan of a video or a long prompt, which gives way to short requests."""
+        return self.encoded_pieces > _BULK_PIECES or self.has_long_prefill
 
 
 class Pick(NamedTuple):

@@ -1,7 +1,7 @@
 """Limits on which token may come next, as the bit masks that the confidence kernel reads."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import llguidance
@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from magus_engines.errors import InputError, first_line
+from magus_runtime import schemas
 from magus_runtime.prompt import ChatTokenizer
+from magus_runtime.unique_items import UniqueItems, Vocabulary
 
 Mask = NDArray[np.int32]
 
@@ -45,17 +47,22 @@ class _Until(Constraint):
 
 
 class _Grammar(Constraint):
-    def __init__(self, matcher: llguidance.LLMatcher, num_words: int) -> None:
-        self._matcher, self._num_words = matcher, num_words
+    def __init__(
+        self, matcher: llguidance.LLMatcher, num_words: int, unique: UniqueItems | None
+    ) -> None:
+        self._matcher, self._num_words, self._unique = matcher, num_words, unique
 
     def mask(self) -> Mask:
         words = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
         self._check()  # a failed matcher allows only the end token, which would pass for success
-        return words[: self._num_words]
+        mask = words[: self._num_words]
+        return self._unique.narrowed(mask, self._matcher) if self._unique else mask
 
     def advance(self, token: int) -> bool:
         self._matcher.consume_token(token)
         self._check()
+        if self._unique:
+            self._unique.advance(token)
         return self._matcher.is_stopped()
 
     def _check(self) -> None:
@@ -81,17 +88,26 @@ class Constraints:
     def json(self, schema: Mapping[str, Any]) -> Constraint:
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(
-                dict(schema), overrides=_SPACING
+                schemas.for_grammar(schema), overrides=_SPACING
             )
-        except ValueError as error:
+        except InputError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise InputError(f"cannot use the JSON schema: {first_line(error)}") from error
         matcher = llguidance.LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
         if matcher.is_error():
             raise InputError(f"cannot use the JSON schema: {first_line(matcher.get_error())}")
-        return _Grammar(matcher, self._num_words)
+        unique = None
+        if schemas.wants_unique_items(schema):
+            unique = UniqueItems(self._vocabulary, cache(partial(schemas.is_unique_at, schema)))
+        return _Grammar(matcher, self._num_words, unique)
 
     def bytes_of(self, token: int) -> bytes:
         return self._grammar_tokenizer.decode_bytes([token])
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(list(map(self.bytes_of, range(self._vocab_size))))
 
     @cached_property
     def _all_but_the_end(self) -> Mask:

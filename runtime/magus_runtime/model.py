@@ -26,6 +26,7 @@ from magus_runtime.calls import (
     R,
     Tap,
 )
+from magus_runtime.cancellation import in_thread
 from magus_runtime.constraints import Constraint, Constraints
 from magus_runtime.encoder import MediaEncoder, Tower
 from magus_runtime.executor import Executor
@@ -36,7 +37,7 @@ from magus_runtime.player import Player, PromptTooLongError, Role, Watch
 from magus_runtime.precedence import Precedence
 from magus_runtime.processors import load_processor
 from magus_runtime.processors.base import Processor, Source
-from magus_runtime.prompt import ChatTokenizer, EncodedPrompt, Prompt
+from magus_runtime.prompt import LONG_CHARS, ChatTokenizer, EncodedPrompt, Prompt
 from magus_runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -160,8 +161,7 @@ class LocalModel:
 
     def encode(self, prompt: Prompt) -> EncodedPrompt:
         # Tokenizing megabytes would stall every other request, only to refuse this one.
-        num_chars = sum(len(p) for m in prompt.messages for p in m.parts if isinstance(p, str))
-        if num_chars > self.max_length * self.tokenizer.max_token_chars:
+        if (num_chars := prompt.num_chars) > self.max_length * self.tokenizer.max_token_chars:
             raise self._too_long(f"{num_chars:,} characters")
         encoded = self.tokenizer.encode(prompt)
         if len(encoded.tokens) > self.max_length:
@@ -185,6 +185,7 @@ class Request:
         self._model = model
         self.account = Account()
         self.backends = dict(model.backends)
+        self.num_sent_tokens = 0  # in prompts, also of the calls that have not ended
         self.ignores_end = False  # as `ignore_end` does, for all of its calls
 
     def playing(self, role: Role) -> Player:
@@ -212,10 +213,10 @@ class Request:
         if max_tokens < 1 or not 0 <= temperature < math.inf:
             raise InputError("max_tokens must be at least 1, and the temperature at least 0")
         model = self._model
-        encoded = model.encode(prompt)
+        encoded = await self._encode(prompt)
         max_tokens = min(max_tokens, model.max_length - len(encoded.tokens) + 1)
         if schema is not None:
-            constraint = model.constraints.json(schema)
+            constraint = await in_thread(model.constraints.json, schema)
         elif until:
             constraint = model.constraints.until(until)
         elif ignore_end or self.ignores_end:
@@ -241,7 +242,12 @@ class Request:
             raise InputError(
                 f"model {self._model.name} has no token of its own for each of {options}"
             )
-        return await self._run(ChooseCall(self.account, self._model.encode(prompt), spellings))
+        return await self._run(ChooseCall(self.account, await self._encode(prompt), spellings))
+
+    async def _encode(self, prompt: Prompt) -> EncodedPrompt:
+        """Short ones at once, so that siblings reach the same step."""
+        encode = self._model.encode
+        return await in_thread(encode, prompt) if prompt.num_chars > LONG_CHARS else encode(prompt)
 
     def _spellings(self, option: str) -> list[int]:
         # A letter keeps its case: "a" is more often the article than the first option.
@@ -255,4 +261,5 @@ class Request:
     async def _run(self, call: Call[R]) -> R:
         if not self._model.options.prefix_cache:
             call.isolate()
+        self.num_sent_tokens += call.prompt_length
         return await self._model.loop.run(call)

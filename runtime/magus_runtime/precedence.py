@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
+from magus_runtime.cancellation import check_cancelled
+
 _LINGER_S = 0.03  # a request's next call comes within this, and should not find a long step begun
 _PAUSE_STEPS, _MAX_PAUSE_S = 3, 5  # so under constant load, long work has a quarter of the time
 _POLL_S = 0.005
@@ -31,6 +33,7 @@ class Precedence:
             nonlocal began_at
             due_at = next_turn_at(began_at)
             while self.is_claimed and time.monotonic() < due_at:
+                check_cancelled()
                 time.sleep(_POLL_S)
             began_at = time.monotonic()
 

@@ -21,6 +21,8 @@ from magus_runtime.pieces import Media, Span
 
 Part = str | Media
 
+LONG_CHARS = 8000  # take milliseconds to tokenize, which other requests should not wait for
+
 # Put inside each special token that a text spells, for as long as the template is rendered and cut.
 _GUARD = secrets.token_hex(16)
 # Transformers' own block, which marks the reply for training and changes no text.
@@ -37,6 +39,10 @@ class Message:
 class Prompt:
     messages: Sequence[Message]
     reply_start: str = ""  # words put in the model's mouth
+
+    @property
+    def num_chars(self) -> int:
+        return sum(len(p) for message in self.messages for p in message.parts if isinstance(p, str))
 
     @property
     def media(self) -> list[Media]:
@@ -103,6 +109,8 @@ class ChatTokenizer:
         return tokens
 
     def encode_text(self, text: str) -> list[int]:
+        if len(text) > LONG_CHARS:  # only a batch releases the GIL
+            return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def decode(self, tokens: Sequence[int]) -> str:

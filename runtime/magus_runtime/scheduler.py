@@ -7,6 +7,9 @@ So a token that several calls need is computed once, even when they arrive toget
 The pool cannot deadlock. Before each step, calls are preempted until the tokens that the running
 ones owe fit. A lone call always fits, and a preempted one keeps its tokens and loses only its pin.
 
+A call that does not fit is blocked, and smaller ones overtake it. They cannot starve it: once the
+calls that were running before it have ended, those that overtook it are preempted to make room.
+
 A step may be planned while the one before it still runs. A call that is `anticipate`d then decodes
 a placeholder, a key that matches no other, and `accept` puts the sampled token in its place.
 """
@@ -23,6 +26,8 @@ from magus_runtime.calls import Account, Call, R
 from magus_runtime.pieces import Span
 
 AnyCall = Call[Any]
+
+_LONG_PREFILL_STEPS = 4
 
 
 class Chunk(NamedTuple):
@@ -75,6 +80,8 @@ class Scheduler:
         self._is_encoded, self._batching = is_encoded, batching
         self._clock = count(1)
         self._placeholders = count(-1, -1)
+        self._blocked: AnyCall | None = None
+        self._overtakers: set[AnyCall] = set()  # admitted while that one waits
         self._sampling: set[AnyCall] = set()  # they have nothing to compute until `accept`
 
     def add(self, call: AnyCall) -> None:
@@ -86,13 +93,17 @@ class Scheduler:
             if call in calls:
                 calls.remove(call)
         self._sampling.discard(call)
+        self._overtakers.discard(call)
+        if call is self._blocked:
+            self._blocked, self._overtakers = None, set()
         self._release(call)
 
     def plan(self, defers_bulk: bool = False) -> Plan:
         """Reserves the next step's slots. `commit` or `roll_back` must follow, in order."""
         while self._spare_slots() < 0:
             load = Counter(call.account for call in self.running)
-            youngest_of_greediest = max(reversed(self.running), key=lambda call: load[call.account])
+            victims = [call for call in self.running if call in self._overtakers] or self.running
+            youngest_of_greediest = max(reversed(victims), key=lambda call: load[call.account])
             self._preempt(youngest_of_greediest)
         if self.waiting:
             self._admit()
@@ -164,16 +175,41 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _admit(self) -> None:
+        if blocked := self._blocked:
+            while not self._start(blocked) and self._overtakers.issuperset(self.running):
+                if not self.running:  # a step in flight still holds slots
+                    return
+                self._preempt(self.running[-1])
+            if blocked in self.running:
+                self._blocked, self._overtakers = None, set()
+
         load = Counter(call.account for call in self.running)
-        while self.waiting and (self._batching or not self.running):
-            call = min(self.waiting, key=lambda call: load[call.account])
-            self._extend(call, self.tree.match(call.tip, call.pending_keys))
-            if call.num_pending > self._spare_slots():
-                self._release(call)
-                return  # letting smaller calls pass could starve this one
-            self.waiting.remove(call)
-            self.running.append(call)
+        candidates = [call for call in self.waiting if call is not self._blocked]
+        while self._batching or not self.running:
+            if self._blocked:  # by their whole length, which spares a walk of the tree for each
+                spare_slots = self._spare_slots()
+                candidates = [call for call in candidates if call.length <= spare_slots]
+            if not candidates:
+                return
+            candidates.remove(call := min(candidates, key=lambda call: load[call.account]))
+            if not self._start(call):
+                self._blocked = call
+                continue
             load[call.account] += 1
+            if self._blocked:
+                self._overtakers.add(call)
+
+    def _start(self, call: AnyCall) -> bool:
+        """If it fits."""
+        self._extend(call, self.tree.match(call.tip, call.pending_keys))
+        is_long = call.prompt_length - call.num_slots > _LONG_PREFILL_STEPS * self._step_tokens
+        call.account.has_long_prefill |= is_long
+        if call.num_pending > self._spare_slots():
+            self._release(call)
+            return False
+        self.waiting.remove(call)
+        self.running.append(call)
+        return True
 
     def _serve(self, plan: Plan, queue: deque[AnyCall], row_limit: int) -> None:
         """Gives rows to the queue's calls in turn, and drops those that can use no more."""

@@ -15,8 +15,8 @@ from typing import Any
 
 import onnx
 
-from magus_engines.cache import write_whole
 from magus_engines.errors import MagusError, first_line
+from magus_engines.files import write_whole
 from magus_engines.graphs.spec import GraphSpec
 
 

@@ -91,7 +91,7 @@ class Repository:
     def digest(self, component: str, cache: EngineCache) -> str:
         return digest_of(
             [
-                cache.remembered(self.folder / file, file_digest)
+                cache.notes.digest(self.folder / file, file_digest)
                 for file in self._files_of(component)
             ]
         )

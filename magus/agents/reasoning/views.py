@@ -1,6 +1,5 @@
 """The actions that show the model more of a request's pictures and pages."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from magus.pipeline.pages import Page, quotation, quotations
 from magus.replies import pick, quoted
 from magus.tasks import together
 from magus_runtime.auxiliary import ocr
+from magus_runtime.cancellation import in_thread
 from magus_runtime.index.keywords import matches, terms_of
 from magus_runtime.media import Picture
 from magus_runtime.media.layout import Box, TextLine, grid, strips
@@ -67,7 +67,7 @@ class Viewer:
         try:
             for page in (page for page in self.pages if page.lines is None):
                 with journal.timing("answer: recognising text"):
-                    if lines := await asyncio.to_thread(lines_of, page):
+                    if lines := await in_thread(lines_of, page):
                         self.lines[page] = lines
                 journal.backends["ocr"] = ocr.BACKEND
         except ocr.OcrError as error:
@@ -91,7 +91,7 @@ class Viewer:
             return None
         lines, count = [self.lines[page] for page in unread], self.perception.count_tokens
         max_tokens = self.perception.reading.text_tokens
-        texts, _ = await asyncio.to_thread(quotations, lines, self.terms, max_tokens, count)
+        texts, _ = await in_thread(quotations, lines, self.terms, max_tokens, count)
         shown = {p: [p.media or "", text] for p, text in zip(unread, texts, strict=True)}
         return View("read_text", shown)
 
@@ -101,20 +101,20 @@ class Viewer:
         def tiles_of(page: Page) -> Sequence[Part]:
             return self.perception.tiles(page.load(), seen[page], len(seen))
 
-        shown = {page: tiles for page in seen if (tiles := await asyncio.to_thread(tiles_of, page))}
+        shown = {page: tiles for page in seen if (tiles := await in_thread(tiles_of, page))}
         return View("more_tiles", shown) if shown else None
 
     async def zoom_on_text(self, claims: Sequence[Claim], by_words: bool) -> View | None:
         """A crop and its text: the lines with the question's words, or with what was answered."""
-        focus = await asyncio.to_thread(self._focus, claims, by_words)
+        focus = await in_thread(self._focus, claims, by_words)
         if not (focus and self.perception.can_see) or focus in self._crops_seen:
             return None
         self._crops_seen.add(focus)
         page, kept = focus
-        picture, lines = await asyncio.to_thread(page.load), self.lines[page]
+        picture, lines = await in_thread(page.load), self.lines[page]
         box, kept = _band(lines, kept, picture.width / picture.height)
-        crop = await asyncio.to_thread(picture.crop, box, _CROP_SIDE_PX)
-        media = await asyncio.to_thread(self.perception.prepare, crop)
+        crop = await in_thread(picture.crop, box, _CROP_SIDE_PX)
+        media = await in_thread(self.perception.prepare, crop)
         # A document's other pages make way, while the request's other pictures stay in view.
         shown: dict[Page, Sequence[Part]] = {p: [] for p in self.pages if p.file == page.file}
         return View("zoom", shown | {page: [media, quotation(lines, kept)]}, page, box, crop)
@@ -125,13 +125,13 @@ class Viewer:
         reduction, page = max(pages, key=lambda pair: pair[0], default=(0, None))
         if not (page and page.media and reduction > 1):
             return None
-        picture, model = await asyncio.to_thread(page.load), self.answering.model
+        picture, model = await in_thread(page.load), self.answering.model
         question = self.answering.question
         asked = _WORTH_A_LOOK.format(quoted(question.stem or question.text))
 
         async def rate(box: Box) -> tuple[float, View, float]:
-            crop = await asyncio.to_thread(picture.crop, box, _CROP_SIDE_PX)
-            media = await asyncio.to_thread(self.perception.prepare, crop)
+            crop = await in_thread(picture.crop, box, _CROP_SIDE_PX)
+            media = await in_thread(self.perception.prepare, crop)
             prompt = Prompt([Message("user", [media, asked])])
             beliefs = await pick(model.playing(self.answering.role), prompt, ["yes", "no"])
             shown = {page: [page.media or "", _CLOSE_UP, media]}

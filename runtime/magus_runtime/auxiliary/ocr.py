@@ -12,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from magus_engines.errors import InputError, first_line
+from magus_runtime.cancellation import check_cancelled
 from magus_runtime.media import Document, Picture
 from magus_runtime.media.layout import Box, TextLine, in_reading_order, strips
 
@@ -74,11 +75,13 @@ class TextRecognizer:
         return lines
 
     def read_page(self, document: Document, number: int) -> list[TextLine]:
+        check_cancelled()
         return document.text_layer(number) or self.recognize(document.page(number))
 
     def _cached(self, pixels: NDArray[np.uint8]) -> list[TextLine]:
         key = xxhash.xxh3_128_digest(pixels.data), len(pixels)
         with self._lock:
+            check_cancelled()
             if key not in self._cache:
                 self._cache[key] = self._lines(pixels)
                 if len(self._cache) > _CACHED_PICTURES:

@@ -1,6 +1,7 @@
 """A video's frame vectors, and finding time ranges among them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -19,6 +20,7 @@ _WHOLE_SHOT_SAMPLES, _SEGMENT_SAMPLES = 5, 2
 # A range takes in its neighbours while they lie less than this share of the way from its peak down
 # to the video's median segment, or less than so many log odds below the peak.
 _DROP_IN_SHOT, _DROP_ACROSS_CUT, _LEAST_DROP_LOG_ODDS = 0.5, 0.4, 2.0
+_BATCH_BYTES = 2**22
 
 
 class Segment(NamedTuple):
@@ -71,9 +73,7 @@ class FrameIndex:
     def similarities(self, queries: Tensor, device: torch.device) -> NDArray[np.float32]:
         """(queries, segments): each query's best with any sample of each segment."""
         sizes = torch.tensor([len(segment.samples) for segment in self.segments])
-        ids = torch.arange(len(sizes), dtype=torch.int32).repeat_interleave(sizes)
-        queries, vectors, ids = (to_device(x, device) for x in (queries, self.vectors, ids))
-        return segment_similarity(queries, vectors, ids, len(sizes)).cpu().numpy()
+        return _best_in_runs(queries, self.vectors, sizes, device)
 
     def hits(
         self,
@@ -118,3 +118,43 @@ class FrameIndex:
         while len(picked) < min(limit, len(samples)):
             picked.append(samples[int(np.abs(places[:, None] - picked).min(axis=1).argmax())])
         return picked
+
+
+class BestFrames:
+    """Ranks any number of videos by their best frame for a query, a batch of vectors at a time."""
+
+    def __init__(self, query: Callable[[], Tensor], device: torch.device) -> None:
+        self._query, self._device = query, device
+        self._names: list[str] = []
+        self._scores: list[float] = []
+        self._held, self._sizes_bytes = bytearray(), list[int]()
+
+    def add(self, name: str, vectors: bytes | bytearray) -> None:
+        """Those of a `FrameIndex`, as they lie in memory."""
+        self._names.append(name)
+        self._held += vectors
+        self._sizes_bytes.append(len(vectors))
+        if len(self._held) >= _BATCH_BYTES:
+            self._score()
+
+    def top(self, count: int) -> list[str]:
+        if self._held:
+            self._score()
+        return [
+            self._names[i] for i in np.argsort(np.negative(self._scores), kind="stable")[:count]
+        ]
+
+    def _score(self) -> None:
+        query = self._query()
+        vectors = torch.frombuffer(self._held, dtype=torch.float16).view(-1, query.shape[1])
+        sizes = torch.tensor(self._sizes_bytes) // vectors[0].nbytes
+        self._scores += _best_in_runs(query, vectors, sizes, self._device)[0].tolist()
+        self._held, self._sizes_bytes = bytearray(), []
+
+
+def _best_in_runs(
+    queries: Tensor, vectors: Tensor, sizes: Tensor, device: torch.device
+) -> NDArray[np.float32]:
+    ids = torch.arange(len(sizes), dtype=torch.int32).repeat_interleave(sizes)
+    queries, vectors, ids = (to_device(x, device) for x in (queries, vectors, ids))
+    return segment_similarity(queries, vectors, ids, len(sizes)).cpu().numpy()

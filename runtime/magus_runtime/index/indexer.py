@@ -5,24 +5,29 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from itertools import groupby, islice
+from contextlib import closing, contextmanager, suppress
+from itertools import count, groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
-from magus_engines.cache import EngineCache, digest_of, file_digest, write_whole
+from magus_engines.cache import EngineCache, digest_of, file_digest
 from magus_engines.errors import MagusError
+from magus_engines.files import write_whole
 from magus_engines.progress import progress_bar
 from magus_runtime.auxiliary import ocr
 from magus_runtime.auxiliary.ocr import TextRecognizer
+from magus_runtime.cancellation import check_cancelled
 from magus_runtime.clips import Cue, Streamable
 from magus_runtime.embedding import Embedder
-from magus_runtime.hearing import speech as hearing
-from magus_runtime.index import page_index, sampling
+from magus_runtime.hearing import transcription
+from magus_runtime.hearing.speech import Heard, Whisper
+from magus_runtime.hearing.voice import RATE_HZ, Window
+from magus_runtime.index import ownership, page_index, sampling
 from magus_runtime.index.frame_index import FrameIndex
 from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.store import IndexStore
@@ -39,28 +44,26 @@ _FRAMES_FILE = "frames.safetensors"
 
 
 class Indexer:
-    """Its methods block. They give up soon after `stop` is set, and keep the finished parts."""
+    """Its methods block. When cancelled they stop soon, and keep the finished parts."""
 
     def __init__(
         self,
         store: IndexStore,
         cache: EngineCache,
         embedder: Embedder,
-        whisper: hearing.Whisper,
+        whisper: Whisper,
         recognizer: TextRecognizer,
         gap_s: float,
         precedence: Precedence,
+        is_closed: threading.Event,
     ) -> None:
-        self._precedence = precedence
+        self._precedence, self._is_closed = precedence, is_closed
         self._store, self._cache, self._gap_s = store, cache, gap_s
         self.embedder, self.whisper, self._recognizer = embedder, whisper, recognizer
 
-    def frames(
-        self, path: MediaPath, video: Streamable | None = None, stop: threading.Event | None = None
-    ) -> FrameIndex:
+    def frames(self, path: MediaPath, video: Streamable | None = None) -> FrameIndex:
         """`video` is the file, if it is open. Else it is opened only to build the index."""
-        content, check = self._identify(path, stop)
-        key = digest_of("frames", content, self.embedder.digest, self._gap_s, sampling.VERSION)
+        content, check = self._identify(path)
         of_this_run: list[str] = []
 
         def build(folder: Path) -> dict[str, Any]:
@@ -72,9 +75,10 @@ class Indexer:
             lasting = (text for text in opened.warnings if text not in of_this_run)
             warnings = _unnamed(lasting, path)
             about = {"duration_s": opened.duration_s, "gap_s": self._gap_s, "warnings": warnings}
-            return _about("frames", path, self.embedder.name) | about
+            return {"kind": "frames", "model": self.embedder.name} | about
 
-        with self._store.entry(key, build, check) as (folder, about):
+        key = self._frames_key(content)
+        with self._store.entry(key, path, content, build, check) as (folder, about):
             tensors = safetensors.torch.load((folder / _FRAMES_FILE).read_bytes())
             return FrameIndex(
                 about["duration_s"],
@@ -85,39 +89,55 @@ class Indexer:
                 _named(about["warnings"], path) + of_this_run,
             )
 
-    def speech(
-        self, path: MediaPath, recording: "Recording", stop: threading.Event | None = None
-    ) -> list[Cue]:
-        """What went wrong in decoding it is among the recording's warnings afterwards."""
-        content, check = self._identify(path, stop)
-        whisper = self.whisper
+    def stored_vectors(self, real_path: str, path: str) -> tuple[bytearray, list[str]] | None:
+        """The bytes of a `FrameIndex`'s vectors, and its warnings, if they are there to be read.
+
+        This opens no video and takes no lock, for a pass over thousands of them.
+        """
+        with suppress(OSError, SafetensorError, KeyError):
+            content = self._cache.notes.find(real_path)
+            if content and (found := self._store.peek(self._frames_key(content), _FRAMES_FILE)):
+                about, tensors = found[0], dict(safetensors.deserialize(found[1]))
+                return tensors["vectors"]["data"], _named(about["warnings"], path)
+        return None
+
+    def speech(self, path: MediaPath, recording: "Recording", language: str | None) -> list[Cue]:
+        """What could not be decoded or made out is among the recording's warnings afterwards."""
+        content, check = self._identify(path)
+        whisper, num_tracks = self.whisper, recording.num_sound_tracks
 
         def build(folder: Path) -> dict[str, Any]:
-            rows, num_earlier = [], len(recording.warnings)
-            blocks = recording.sound_blocks(hearing.RATE_HZ)
+            num_earlier, parts = len(recording.warnings), (f"part{n}.json" for n in count())
             title, total_s = f"Transcribing {Path(path).name}", math.ceil(recording.duration_s)
-            with closing(blocks), progress_bar(title, total_s) as update:
-                for number, window in enumerate(hearing.windows(blocks)):
-                    if not (part := folder / f"part{number}.json").exists():
-                        heard = whisper.hear(window)
-                        check()
-                        write_whole(part, json.dumps(heard).encode())
-                    rows += json.loads(part.read_text("utf-8"))
-                    update(completed=int(window.start_s))
+
+            def hear(window: Window, last_language: str | None) -> Heard:
+                if not (part := folder / next(parts)).exists():
+                    heard = whisper.hear(window, language, last_language)
+                    check()
+                    write_whole(part, json.dumps(heard).encode())
+                update(completed=int(window.start_s))
+                rows, spoken, unclear_s = json.loads(part.read_bytes())
+                return Heard([Cue(*row) for row in rows], spoken, unclear_s)
+
+            with progress_bar(title, total_s) as update:
+                tracks = (recording.sound_blocks(RATE_HZ, track) for track in range(num_tracks))
+                cues, unclear = transcription.transcribe(tracks, hear)
                 update(completed=total_s)
             warnings = _unnamed(recording.warnings[num_earlier:], path)
-            return _about("speech", path, whisper.name) | {"cues": rows, "warnings": warnings}
+            warnings += [f"{{file}}: {text}" for text in unclear]
+            return {"kind": "speech", "model": whisper.name, "cues": cues, "warnings": warnings}
 
-        key = digest_of("speech", content, whisper.digest(self._cache), hearing.VERSION)
-        with self._store.entry(key, build, check) as (_, about):
+        model = whisper.digest(self._cache)
+        key = digest_of("speech", content, model, transcription.VERSION, language)
+        with self._store.entry(key, path, content, build, check) as (_, about):
             stored = _named(about["warnings"], path)
             recording.warnings.extend([text for text in stored if text not in recording.warnings])
             return [Cue(*row) for row in about["cues"]]
 
     @contextmanager
-    def pages(self, document: Document, stop: threading.Event | None = None) -> Iterator[PageIndex]:
+    def pages(self, document: Document) -> Iterator[PageIndex]:
         """Its text layer, and what is recognised on the pages that have none."""
-        content, check = self._identify(path := document.path, stop)
+        content, check = self._identify(path := document.path)
 
         def build(folder: Path) -> dict[str, Any]:
             title, total = f"Reading {Path(path).name}", document.num_pages
@@ -130,23 +150,24 @@ class Indexer:
                     check()
                     index.append(lines)
                     update(completed=number)
-            return _about("text", path, ocr.NAME) | {"pages": total}
+            return {"kind": "text", "model": ocr.NAME, "pages": total}
 
         key = digest_of("text", content, ocr.NAME, page_index.VERSION)
         with (
-            self._store.entry(key, build, check) as (folder, _),
+            self._store.entry(key, path, content, build, check) as (folder, _),
             closing(PageIndex(folder / page_index.FILE)) as index,
         ):
             yield index
 
-    def read(self, document: Document, stop: threading.Event | None = None) -> None:
+    def read(self, document: Document) -> None:
         """Builds its index ahead of the first question."""
-        with self.pages(document, stop):
+        with self.pages(document):
             pass
 
-    def _identify(
-        self, path: MediaPath, stop: threading.Event | None
-    ) -> tuple[str, Callable[[], None]]:
+    def _frames_key(self, content: str) -> str:
+        return digest_of("frames", content, self.embedder.digest, self._gap_s, sampling.VERSION)
+
+    def _identify(self, path: MediaPath) -> tuple[str, Callable[[], None]]:
         """The content's digest, and a check between steps that what is kept is of that content."""
 
         def state() -> tuple[int, int]:
@@ -155,13 +176,16 @@ class Indexer:
 
         def check() -> None:
             give_way()
-            if stop is not None and stop.is_set():
-                raise MagusError("indexing was stopped")
+            check_cancelled()
+            if self._is_closed.is_set():
+                raise MagusError("this Magus is closed; make a new one")
             if state() != hashed_state:
                 raise unreadable(path, CHANGED)
 
         hashed_state, give_way = state(), self._precedence.yielder()
-        return self._cache.remembered(Path(path), file_digest), check
+        if ownership.is_upload(path):  # a note would outlast it
+            return ownership.upload_digest(Path(path)), check
+        return self._cache.notes.digest(Path(path), file_digest), check
 
     def _embed(self, video: Streamable, name: str, folder: Path, check: Callable[[], None]) -> None:
         num_parts = int(sampling.probe_times(video.duration_s)[-1] // PART_S) + 1
@@ -200,10 +224,6 @@ class Indexer:
             "cuts_s": torch.tensor(cuts_s, dtype=torch.float64),
             "vectors": self.embedder.embed_frames(frames).half(),
         }
-
-
-def _about(kind: str, path: MediaPath, model: str) -> dict[str, Any]:
-    return {"kind": kind, "source": str(Path(path).absolute()), "model": model}
 
 
 def _unnamed(warnings: Iterable[str], path: MediaPath) -> list[str]:

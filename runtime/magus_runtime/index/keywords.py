@@ -2,14 +2,19 @@
 
 import re
 import sqlite3
+import threading
+import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from difflib import get_close_matches
 from typing import NamedTuple
+
+from magus_runtime.cancellation import check_cancelled
 
 TOKENIZER = "porter unicode61"
 
 _MAX_TERMS = 64
+_WORD = re.compile(r"\w+")
 _UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, Japanese, Chinese
 _FILLER = """
 a about after all an and any appear appears are around as at be been before between by call called
@@ -44,32 +49,44 @@ def any_of(words: Iterable[str]) -> str:
     return " OR ".join(f'"{word}"' for word in words)
 
 
-def matches(texts: Sequence[str], terms: Sequence[str], hints: Sequence[str] = ()) -> list[Match]:
-    """The texts with any term or hint, the best first. Only terms count to coverage."""
-    if not (terms or hints):
-        return []
-    with closing(sqlite3.connect(":memory:")) as database:
-        database.execute(f"CREATE VIRTUAL TABLE texts USING fts5(text, tokenize='{TOKENIZER}')")
-        rows = enumerate(map(spaced, texts))
-        database.executemany("INSERT INTO texts(rowid, text) VALUES (?, ?)", rows)
+class KeywordIndex:
+    """Of texts in memory. Any thread may search it."""
 
-        vocabulary = {word for text in texts for word in _words(text)}
-        spellings = {word: _spellings(word, vocabulary) for word in (*terms, *hints)}
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._database = database = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, database.close)
+        self._vocabulary, self._lock = set[str](), threading.Lock()
+        options = f"content='', tokenize='{TOKENIZER}'"
+        database.execute(f"CREATE VIRTUAL TABLE texts USING fts5(text, {options})")
+        for row in enumerate(map(spaced, texts)):
+            check_cancelled()
+            database.execute("INSERT INTO texts(rowid, text) VALUES (?, ?)", row)
+            self._vocabulary.update(_WORD.findall(row[1].lower()))
 
-        def having(*words: str) -> list[int]:
+    def matches(self, terms: Sequence[str], hints: Sequence[str] = ()) -> list[Match]:
+        """The texts with any term or hint, the best first. Only terms count to coverage."""
+        spellings = {word: _spellings(word, self._vocabulary) for word in (*terms, *hints)}
+
+        def having(words: Iterable[str], order: str = "rowid") -> list[int]:
             query = any_of(form for word in words for form in spellings[word])
-            found = database.execute("SELECT rowid FROM texts(?) ORDER BY rank, rowid", [query])
-            return [number for (number,) in found]
+            check_cancelled()
+            with self._lock:
+                found = self._database.execute(
+                    f"SELECT rowid FROM texts(?) ORDER BY {order}", [query]
+                )
+                return [number for (number,) in found]
 
-        holders = [set(having(term)) for term in terms]
-        return [
-            Match(number, sum(number in held for held in holders) / max(1, len(terms)))
-            for number in having(*terms, *hints)
-        ]
+        num_held = Counter(number for term in terms for number in having([term]))
+        ranked = having([*terms, *hints], "rank, rowid") if spellings else []
+        return [Match(number, num_held[number] / max(1, len(terms))) for number in ranked]
+
+
+def matches(texts: Sequence[str], terms: Sequence[str]) -> list[Match]:
+    return KeywordIndex(texts).matches(terms) if terms else []
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", spaced(text).lower())
+    return _WORD.findall(spaced(text).lower())
 
 
 def _spellings(word: str, vocabulary: set[str]) -> list[str]:

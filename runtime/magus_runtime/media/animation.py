@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageSequence
 
+from magus_runtime.cancellation import check_cancelled
 from magus_runtime.clips import Frames, Samples, checked_rate, frames_from_stream
 from magus_runtime.media import files
 from magus_runtime.media.files import MediaPath, cut_off, unreadable
@@ -33,6 +34,7 @@ class Animation:
         delays_ms, is_whole = [], True
         try:
             for frame in ImageSequence.Iterator(image):
+                check_cancelled()
                 frame.load()
                 delay_ms = frame.info.get("duration", 0)
                 delays_ms.append(delay_ms if delay_ms > _NO_DELAY_MS else _DEFAULT_DELAY_MS)
@@ -52,6 +54,7 @@ class Animation:
             if image is None:
                 raise unreadable(self._path, files.CHANGED)
             for index in np.searchsorted(self._ends_s[:-1], times_s, side="right").tolist():
+                check_cancelled()
                 image.seek(index)
                 yield np.array(as_displayed(image.copy()).resize((width, height)))
 

@@ -10,24 +10,30 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from magus_engines.errors import first_line
+from magus_runtime.cancellation import check_cancelled
 from magus_runtime.media import files
 from magus_runtime.media.files import MediaPath, open_file, unreadable
 
 # Only formats that hold their own media. Playlists and scripts name other files and addresses.
 _DEMUXERS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,ivf,yuv4mpegpipe,"
-    "wav,w64,flac,mp3,aac,aiff,caf,au,amr,ac3,eac3,wv"
+    "wav,w64,flac,mp3,aac,aiff,caf,au,amr,ac3,eac3,wv,h264,hevc,mjpeg,mpjpeg"
 )
+# Frames with no container around them, and so with no times.
+_BARE = ("h264", "hevc", "mjpeg", "mpjpeg")
 _OPTIONS = {
     "format_whitelist": _DEMUXERS,
     "protocol_whitelist": "none",
     "max_pixels": str(files.MAX_PIXELS),  # probing may decode a frame
 }
 # These state no length, so FFmpeg guesses one from the bit rate or the last timestamp.
-_UNSTATED_LENGTH = ("aac", "ac3", "eac3", "amr", "mpegts", "mpeg")
+_UNSTATED_LENGTH = ("aac", "ac3", "eac3", "amr", "mpegts", "mpeg", *_BARE)
 # Their clock may be reset, as where two recordings were joined.
 _RESETTING_CLOCK = ("mpegts", "mpeg", "ogg")
 _TEXT_CODECS = ("subrip", "srt", "ass", "ssa", "webvtt", "mov_text", "text")
+_ASIDE = Disposition.comment | Disposition.visual_impaired | Disposition.dub | Disposition.karaoke
+_MAX_FRAMES_PER_S = 240
+_MAX_SOUND_TRACKS = 6  # that are heard; each costs a transcription
 _MAX_STEP_BACK_S, _MAX_STEP_ON_S = 0.5, 60
 _NOT_MEDIA = (
     "it is not an image, a sound, a video or subtitles that magus reads; "
@@ -44,7 +50,9 @@ class Container:
         self.has_clock_reset = False  # among the packets read so far
         moving = [s for s in source.streams.video if not s.disposition & Disposition.attached_pic]
         self.video, self.audio = _playing(moving), _playing(source.streams.audio)
-        self.has_unknown_audio = bool(source.streams.audio) and not self.audio
+        self._num_pictures = len(moving)
+        self.is_bare = source.format.name in _BARE
+        self.has_display_times = not self.is_bare and source.format.name != "avi"
         if (moving and not self.video) or not (self.video or self.audio):
             cause = "it holds no video or sound that can be decoded; convert it to H.264 or AAC"
             raise unreadable(path, cause)
@@ -63,6 +71,47 @@ class Container:
         return (self.source.duration or 0) / av.time_base
 
     @property
+    def sound_tracks(self) -> list[Any]:
+        """`audio`, then those that go with it, as when each microphone has its own."""
+        others = [
+            stream
+            for stream in self.source.streams.audio
+            if stream is not self.audio
+            and stream.codec_context is not None
+            and not stream.disposition & _ASIDE
+            and len({stream.language, self.audio.language} - {None, "und"}) < 2
+        ]
+        return [self.audio, *others][:_MAX_SOUND_TRACKS] if self.audio else []
+
+    def omissions(self) -> list[str]:
+        """What is in the file and will not be seen or heard, to follow its name."""
+        found, streams = [], self.source.streams
+        if streams.audio and not self.audio:
+            found.append("has sound in an unknown codec, which was not heard; convert it to AAC")
+        elif unheard := [
+            f"{number} ({stream.language})" if stream.language else str(number)
+            for number, stream in enumerate(streams.audio, 1)
+            if stream not in self.sound_tracks
+        ]:
+            found.append(
+                f"has {len(streams.audio)} sound tracks, of which {', '.join(unheard)} went "
+                "unheard; make the one that you want the default"
+            )
+        if self._num_pictures > 1:
+            found.append(f"has {self._num_pictures} video tracks, and only the default was seen")
+        codecs = {getattr(stream.codec_context, "name", None) for stream in streams.subtitles}
+        if codecs and codecs.isdisjoint(_TEXT_CODECS):
+            found.append("has subtitles that are not text, which were not read")
+        if self.is_bare and ("jpeg" in self.source.format.name or not self._states_its_rate):
+            found.append("states no frame rate, so its times assume 25 frames a second")
+        return found
+
+    @property
+    def _states_its_rate(self) -> bool:
+        """A stream whose rate varies states only its clock."""
+        return 0 < (self.video.codec_context.framerate or 0) <= _MAX_FRAMES_PER_S
+
+    @property
     def subtitles(self) -> Any:
         """Of the tracks that are text. A forced one has only the lines in a foreign language."""
         return _playing(
@@ -79,13 +128,15 @@ class Container:
         shifts: dict[int, int] = {}
         try:
             for packet in self.source.demux(*streams):
+                check_cancelled()
                 if not packet.size or not packet.time_base:
                     continue
                 index = packet.stream.index
-                stamps = (packet.dts, packet.pts, due.get(index, 0))
+                stamps = (*[packet.dts, packet.pts] * (not self.is_bare), due.get(index, 0))
                 dts = next(stamp for stamp in stamps if stamp is not None)
-                # AVI stores only the order of decoding; see `FrameReader`.
-                pts = dts if packet.pts is None or name == "avi" else packet.pts
+                pts = packet.pts if packet.pts is not None and self.has_display_times else dts
+                if self.is_bare and not packet.duration:
+                    packet.duration = round(1 / (self.video.guessed_rate or 25) / packet.time_base)
                 if name in _RESETTING_CLOCK and index in due:
                     step = dts - due[index]
                     if not -_MAX_STEP_BACK_S < step * packet.time_base < _MAX_STEP_ON_S:
@@ -104,7 +155,8 @@ def open_container(path: MediaPath) -> Iterator[Container]:
         head = file.read(12)
         file.seek(0)
         try:
-            source = av.open(file, "r", options=_OPTIONS, metadata_errors="replace")
+            format_ = "mjpeg" if head.startswith(b"\xff\xd8\xff") else None  # else it is a still
+            source = av.open(file, "r", format_, options=_OPTIONS, metadata_errors="replace")
         except (av.FFmpegError, OSError) as error:
             no_index = "it is damaged, or cut off before its index; save or copy it again"
             raise unreadable(path, no_index if head[4:8] == b"ftyp" else _NOT_MEDIA) from error

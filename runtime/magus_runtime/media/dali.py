@@ -65,7 +65,7 @@ class DaliReader:
             raise DaliError("it is not 8-bit 4:2:0 in standard colour")
         if first.interlaced_frame:
             raise DaliError("it is interlaced")
-        if packets.container.source.format.name == "avi" or not self._timeline.keyframes:
+        if not packets.container.has_display_times or not self._timeline.keyframes:
             raise DaliError("the file does not mark its frames")
 
     def _decode(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from magus_engines.errors import InputError
+from magus_runtime.cancellation import check_cancelled
 
 MAX_PIXELS = 120_000_000  # above the 108-megapixel photos of phones
 MAX_FRAME_PIXELS = 36_000_000  # above 8K
@@ -29,6 +30,7 @@ class MediaError(InputError):
 
 def open_file(path: MediaPath) -> BinaryIO:
     """Opens a regular file that has something in it, or raises `MediaError`."""
+    check_cancelled()
     try:
         file = Path(path)
         size_bytes = file.stat().st_size

@@ -42,9 +42,9 @@ class FrameReader(VideoPackets):
         self._shown, self._coming = None, next(self._frames, None)
 
     def _decode(self, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
-        """AVI has no times of showing, so there the frames take their packets' times in turn."""
-        is_avi = self.container.source.format.name == "avi"
-        stamps: deque[int] = deque(maxlen=None if is_avi else 1)
+        """Where a file has no times of showing, the frames take their packets' times in turn."""
+        is_timed = self.container.has_display_times
+        stamps: deque[int] = deque(maxlen=1 if is_timed else None)
 
         def noted() -> Iterator[av.Packet]:
             for packet in packets:
@@ -53,6 +53,6 @@ class FrameReader(VideoPackets):
 
         pts = 0
         for frame in decoded(self.container.video, noted(), self._damaged):
-            if is_avi or frame.pts is None:
+            if not is_timed or frame.pts is None:
                 frame.pts = pts = stamps.popleft() if stamps else pts
             yield frame

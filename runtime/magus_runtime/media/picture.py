@@ -1,10 +1,12 @@
 """Still images, through Pillow."""
 
+import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 import pillow_heif
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from magus_engines.errors import first_line
+from magus_runtime.media.colour_profiles import in_srgb
 from magus_runtime.media.files import (
     MAX_PIXELS,
     TOO_LARGE,
@@ -27,6 +30,9 @@ pillow_heif.register_heif_opener()
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "HEIF", "AVIF")
 # In the others, further frames are previews, depth maps or pages.
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
+# From one frame of Motion JPEG to the next lie only padding, or the boundary of an HTTP stream.
+_NEXT_FRAME = re.compile(rb"[\0\xff\s]*?(--[\t\r\n -~]+)?(?=\xff\xd8\xff)")
+_MAX_FRAME_BYTES, _MAX_BOUNDARY_BYTES = 2**24, 4096
 
 
 class _RangeError(ValueError):
@@ -86,7 +92,7 @@ def open_image(path: MediaPath) -> Iterator[Image.Image | None]:
             with image:
                 if image.width * image.height > MAX_PIXELS:
                     raise unreadable(path, TOO_LARGE)
-                yield image
+                yield None if _is_motion_jpeg(image, file) else image
         except MediaError:
             raise
         except Image.DecompressionBombError as error:
@@ -98,6 +104,21 @@ def open_image(path: MediaPath) -> Iterator[Image.Image | None]:
             raise unreadable(path, cause) from error
 
 
+def _is_motion_jpeg(image: Image.Image, file: BinaryIO) -> bool:
+    """A photo may carry a preview or a gain map, but then it says so, or that has another size."""
+    if image.format != "JPEG" or "mp" in image.info:
+        return False
+    scan = file.read(_MAX_FRAME_BYTES)  # Pillow has stopped after the headers
+    if (end := scan.find(b"\xff\xd9") + 2) < 2:
+        return False
+    if not (gap := _NEXT_FRAME.match(scan, end, end + _MAX_BOUNDARY_BYTES)):
+        return False
+    try:
+        return Image.open(io.BytesIO(scan[gap.end() :]), formats=["JPEG"]).size == image.size
+    except OSError:
+        return False
+
+
 def is_animation(image: Image.Image) -> bool:
     return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
 
@@ -106,8 +127,11 @@ def as_displayed(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode in ("I", "F"):
         raise _RangeError("32-bit samples have no set range of brightness; save it in 8 or 16")
+    profile = image.info.get("icc_profile")
     if image.mode.startswith("I;16"):  # convert() would clip these to white instead of scaling
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if profile:
+        image = in_srgb(image, profile)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")  # no copy of a large photo

@@ -26,7 +26,8 @@ from magus_runtime.media.timeline import Timeline, scan
 class Recording:
     def __init__(self, path: MediaPath, timeline: Timeline) -> None:
         self._name, self._path, self._timeline = os.fspath(path), Path(path).absolute(), timeline
-        self.duration_s, self.has_audio = timeline.duration_s, timeline.has_audio
+        self.duration_s, self.num_sound_tracks = timeline.duration_s, timeline.num_sound_tracks
+        self.has_audio = self.num_sound_tracks > 0
         self.warnings = [cut_off(path, self.duration_s)] if timeline.is_cut_off else []
 
     @property
@@ -36,15 +37,17 @@ class Recording:
             try:
                 track = container.subtitles
                 return cues_of(container.packets(track), self._timeline.origin_s) if track else []
-            except av.FFmpegError:
+            except (av.FFmpegError, UnicodeError):
                 self._warn("has a subtitle track that is damaged or not UTF-8; it was passed over")
                 return []
 
     def waveform(self, sample_rate: int, max_s: float = math.inf) -> Samples:
-        rate = checked_rate(sample_rate)
+        return self.track_waveform(0, checked_rate(sample_rate), max_s)
+
+    def track_waveform(self, track: int, rate: int, max_s: float) -> Samples:
         samples = np.zeros(round(max(0, min(max_s, self.duration_s)) * rate), np.float32)
         filled = 0
-        with closing(self.sound_blocks(rate)) as blocks:
+        with closing(self.sound_blocks(rate, track)) as blocks:
             for block in blocks:
                 count = min(len(block), len(samples) - filled)
                 samples[filled : filled + count] = block[:count]
@@ -52,14 +55,15 @@ class Recording:
                     break
         return samples[:filled]
 
-    def sound_blocks(self, rate_hz: int) -> Generator[Samples, None, None]:
-        """`waveform`, a few seconds at a time."""
+    def sound_blocks(self, rate_hz: int, track: int = 0) -> Generator[Samples, None, None]:
+        """A few seconds at a time. The first track is the one that `waveform` gives."""
         if not self.has_audio:
             return
         damaged: list[int] = []
         try:
             with open_container(self._path) as container:
-                frames = decoded(container.audio, container.packets(container.audio), damaged)
+                stream = container.sound_tracks[track]
+                frames = decoded(stream, container.packets(stream), damaged)
                 yield from mono_blocks(frames, self._timeline.origin_s, rate_hz)
         finally:
             self._note(damaged)
@@ -124,9 +128,7 @@ class VideoFile(Recording):
 def open_recording(path: MediaPath, dali_device: str | None = None) -> SoundFile | VideoFile:
     with open_container(path) as container:
         timeline, has_video = scan(path, container), container.video is not None
+        omissions = container.omissions()
     recording = VideoFile(path, timeline, dali_device) if has_video else SoundFile(path, timeline)
-    if container.has_unknown_audio:
-        recording.warnings.append(
-            f"the sound of {os.fspath(path)!r} has an unknown codec; convert it to AAC"
-        )
+    recording.warnings += [f"{os.fspath(path)!r} {omission}" for omission in omissions]
     return recording

@@ -1,25 +1,32 @@
-"""Timed text: SubRip, WebVTT and SubStation files, and the tracks inside a video."""
+"""Subtitles: SubRip, WebVTT and SubStation files, and the tracks inside a video."""
 
 import codecs
 import io
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 from magus_engines.errors import InputError
+from magus_runtime.cancellation import check_cancelled
 from magus_runtime.clips import Cue
+from magus_runtime.media import timed_text
 from magus_runtime.media.files import MediaError, MediaPath, open_file, unreadable
+from magus_runtime.media.rolling_captions import unrolled
 
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 _MAX_BYTES = 32 * 2**20
-# By FFmpeg's names. Matched on bytes without their zeros, so in whatever encoding the text is.
+_LINES_NAMED = 3
+# Matched on bytes without their zeros, so in whatever encoding the text is.
 _OPENING = re.compile(
     rb"[\s\xef\xbb\xbf\xfe\xff]*(?:(?P<webvtt>WEBVTT)|(?P<ass>(?:;.*+\s++)*+\[Script Info\])"
-    rb"|(?P<srt>(?:\d+\s+)?\d+:\d+:\d+[,.]\d+\s*-->))",
+    rb"|(?P<srt>(?:\d+\s+)?\d+:[\d:,.]+\s*-+ ?>))",
     re.IGNORECASE,
 )
-# FFmpeg gives every format as SubStation, whose markup is in braces unless they are escaped.
+# SubStation's markup is in braces, unless they are escaped.
 _MARKUP = re.compile(r"\{[^{}]*\\p[1-9][^{}]*\}[^{]*|\\[Nnh{}]|\{[^{}]*\}|\u2060")
 _ESCAPES = {r"\N": "\n", r"\n": "\n", r"\h": " ", r"\{": "{", r"\}": "}"}
 
@@ -31,49 +38,44 @@ class EncodingError(MediaError):
 @dataclass(frozen=True)
 class Subtitles:
     cues: list[Cue]  # by their start
+    warnings: Sequence[str] = ()
     kind: Literal["subtitles"] = "subtitles"
 
-    @property
+    @cached_property
     def duration_s(self) -> float:
         return max(cue.end_s for cue in self.cues)
 
 
 def subtitle_format(path: MediaPath) -> str | None:
+    """Subtitles past the limit are refused here, so that headers alone tell."""
     with open_file(path) as file:
         opening = _OPENING.match(file.read(4096).replace(b"\0", b""))
+        if opening and os.fstat(file.fileno()).st_size > _MAX_BYTES:
+            raise unreadable(path, f"subtitles may have {_MAX_BYTES >> 20} MiB; cut it into parts")
     return opening.lastgroup if opening else None
+
+
+def required_format(path: MediaPath) -> str:
+    if (format_ := subtitle_format(path)) is None:
+        raise unreadable(path, "it is not SubRip, WebVTT or SubStation; convert it to one of them")
+    return format_
 
 
 def open_subtitles(path: MediaPath, encoding: str | None = None) -> Subtitles:
     """A byte-order mark decides the encoding, or else `encoding`, or else it is UTF-8."""
-    import av
-    import webencodings
-
-    if (format_ := subtitle_format(path)) is None:
-        raise unreadable(path, "it is not SubRip, WebVTT or SubStation; convert it to one of them")
-    with open_file(path) as file:
-        if len(content := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
-            raise unreadable(path, f"subtitles may have {_MAX_BYTES >> 20} MiB; cut it into parts")
-    codec = checked_encoding(encoding or "utf-8")
-    try:
-        text, _ = webencodings.decode(content, webencodings.Encoding(codec.name, codec), "strict")
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text.rstrip("\0") or not text.strip("\0"):  # UTF-16 can pass for UTF-8
-        cause = (
-            f"its text is not {encoding or 'UTF-8'}; save it as UTF-8, or name its encoding, "
-            "as in --encoding windows-1252"
-        )
-        raise EncodingError(str(unreadable(path, cause)))
-    lines = (line.strip() for line in text.strip().splitlines())
-    try:
-        with av.open(io.BytesIO("\n".join([*lines, ""]).encode()), "r", format_) as source:
-            cues = cues_of(source.demux())
-    except av.FFmpegError as error:
-        raise unreadable(path, "the subtitles are damaged; save them again") from error
+    format_, text, unread = required_format(path), _read_text(path, encoding), list[int]()
+    if format_ == "ass":
+        cues = _substation_cues(path, text)
+    else:
+        cues, unread = timed_text.parse(text, is_webvtt=format_ == "webvtt")
+        cues = _as_said(cues)
+    more = len(unread) - _LINES_NAMED
+    lines = ", ".join(map(str, unread[:_LINES_NAMED])) + f" and {more:,} more" * (more > 0)
+    fault = f"text without a readable time, after line {lines}"
     if not cues:
-        raise unreadable(path, "the subtitles hold no text; save them again")
-    return Subtitles(cues)
+        cause = f"it has only {fault}" if unread else "the subtitles hold no text"
+        raise unreadable(path, f"{cause}; save them again")
+    return Subtitles(cues, [f"{os.fspath(path)!r} has {fault}; it was left out"] if unread else [])
 
 
 def checked_encoding(name: str) -> codecs.CodecInfo:
@@ -85,15 +87,58 @@ def checked_encoding(name: str) -> codecs.CodecInfo:
 
 
 def cues_of(packets: Iterable[Any], origin_s: float = 0) -> list[Cue]:
-    cues = set()  # SubStation repeats a line for each layer of its outline
-    for packet in packets:
-        if packet.pts is None:
-            continue
+    """Of a track that FFmpeg demuxes."""
+    cues: dict[Cue, None] = {}  # SubStation repeats a line for each layer of its outline
+    for packet in (packet for packet in packets if packet.pts is not None):
+        check_cancelled()
         start_s = float(packet.pts * packet.time_base) - origin_s
         end_s = start_s + max(0, float((packet.duration or 0) * packet.time_base))
-        for event in packet.decode():
-            marked_up = event.ass.decode().split(",", 8)[-1]
-            plain = _MARKUP.sub(lambda match: _ESCAPES.get(match[0], ""), marked_up)
-            if text := "\n".join(filter(None, map(str.strip, plain.splitlines()))):
-                cues.add(Cue(round(max(0, start_s), 3), round(max(0, end_s), 3), text))
-    return sorted(cues)
+        if packet.stream.codec_context.name in ("subrip", "srt", "webvtt"):
+            texts = [timed_text.plain_text(bytes(packet).decode())]
+        else:
+            texts = [_substation_text(event.ass.decode()) for event in packet.decode()]
+        for text in filter(None, texts):
+            cues[Cue(round(max(0, start_s), 3), round(max(0, end_s), 3), text)] = None
+    return _as_said(cues)
+
+
+def _as_said(cues: Iterable[Cue]) -> list[Cue]:
+    return unrolled(sorted(cues, key=attrgetter("start_s")))
+
+
+def _read_text(path: MediaPath, encoding: str | None) -> str:
+    import webencodings
+
+    with open_file(path) as file:
+        content = file.read(_MAX_BYTES)
+    codec = checked_encoding(encoding or "utf-8")
+    try:
+        text, _ = webencodings.decode(content, webencodings.Encoding(codec.name, codec), "strict")
+    except UnicodeError:
+        text = ""
+    if not _OPENING.match(text[:4096].encode(errors="replace")):  # UTF-16 can pass for UTF-8
+        cause = (
+            f"its text is not {encoding or 'UTF-8'}; save it as UTF-8, or name its encoding, "
+            "as in --encoding windows-1252"
+        )
+        raise EncodingError(str(unreadable(path, cause)))
+    return text.rstrip("\0").lstrip("\ufeff")
+
+
+def _substation_cues(path: MediaPath, text: str) -> list[Cue]:
+    import av
+
+    lines = (line.strip() for line in text.strip().splitlines())
+    try:
+        with av.open(io.BytesIO("\n".join([*lines, ""]).encode()), "r", "ass") as source:
+            return cues_of(source.demux())
+    except av.FFmpegError as error:
+        raise unreadable(path, "the subtitles are damaged; save them again") from error
+
+
+def _substation_text(event: str) -> str:
+    """FFmpeg gives order, layer, style, speaker, three margins, effect and text."""
+    *fields, marked_up = event.split(",", 8)
+    plain = _MARKUP.sub(lambda match: _ESCAPES.get(match[0], ""), marked_up)
+    text = "\n".join(filter(None, map(str.strip, plain.splitlines())))
+    return text and timed_text.speaker_label("".join(fields[3:4])) + text

@@ -25,15 +25,15 @@ class Timeline:
     origin_s: float  # the file's clock at the first thing that plays
     duration_s: float
     keyframes: list[Keyframe]
-    has_audio: bool
+    num_sound_tracks: int  # that are heard
     can_seek: bool
     is_cut_off: bool
 
 
 def scan(path: MediaPath, container: Container) -> Timeline:
-    video, audio = container.video, container.audio
+    video, sound_tracks = container.video, container.sound_tracks
     tick_s = {s.index: float(s.time_base or 0) for s in container.source.streams}
-    playing = {stream.index for stream in (video, audio) if stream}
+    playing = {stream.index for stream in (video, *sound_tracks) if stream}
     frame_s = 1 / float(video.guessed_rate or 25) if video else 0.0
     start_s, end_s, any_end_s = math.inf, -math.inf, 0.0
     keyframes: list[Keyframe] = []
@@ -56,6 +56,8 @@ def scan(path: MediaPath, container: Container) -> Timeline:
         raise unreadable(path, "it ends before anything plays; save or copy it again")
 
     lacks_time = container.stated_duration_s > any_end_s - min(start_s, 0) + _LENGTH_SLACK_S
-    is_cut_off = lacks_time or ends_damaged or container.lacks_bytes
-    can_seek = not container.has_clock_reset
-    return Timeline(start_s, end_s - start_s, keyframes, has_audio, can_seek, is_cut_off)
+    is_cut_off = lacks_time or (ends_damaged and not container.is_bare) or container.lacks_bytes
+    can_seek = not (container.has_clock_reset or container.is_bare)
+    return Timeline(
+        start_s, end_s - start_s, keyframes, len(sound_tracks) * has_audio, can_seek, is_cut_off
+    )

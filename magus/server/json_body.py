@@ -1,0 +1,60 @@
+"""Receiving a JSON body, within limits that keep its parsing from holding up the event loop."""
+
+import string
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive
+
+from magus.profile import ServeSettings
+from magus.server.errors import ApiError
+
+SPARE_CHARS = 500_000  # that a body may have besides its media and `serve.max_text_chars`
+
+# Base64 and its escapes, spacing, and the later bytes of a UTF-8 character. Each byte that is left
+# is a character that is not media, and each value that parsing makes needs one.
+_UNCOUNTED = f"{string.ascii_letters}{string.digits}+/-_=\\ \t\r\n".encode() + bytes(
+    range(128, 192)
+)
+
+
+async def read_json_body(
+    receive: Receive, headers: Headers, limits: ServeSettings, hold: Callable[[int], None]
+) -> list[bytes]:
+    """`hold` is told the size of each chunk."""
+    chunks, num_bytes, num_chars = list[bytes](), 0, 0
+    _require_small(int(headers.get("content-length", 0)), limits)
+    while True:
+        if (message := await receive())["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunks.append(chunk := message.get("body", b""))
+        hold(len(chunk))
+        _require_small(num_bytes := num_bytes + len(chunk), limits)
+        num_chars += len(chunk.translate(None, _UNCOUNTED))
+        if num_chars > limits.max_text_chars + SPARE_CHARS:
+            raise ApiError(
+                413,
+                f"besides its media, a body may have serve.max_text_chars "
+                f"({limits.max_text_chars}) and {SPARE_CHARS:,} more characters; send less",
+            )
+        if not message.get("more_body"):
+            return chunks
+
+
+def replaying(chunks: list[bytes], receive: Receive) -> Receive:
+    async def receive_again() -> Message:
+        if not chunks:
+            return await receive()
+        return {"type": "http.request", "body": chunks.pop(0), "more_body": bool(chunks)}
+
+    return receive_again
+
+
+def _require_small(size_bytes: int, limits: ServeSettings) -> None:
+    if size_bytes > limits.max_body_mib * 2**20:
+        raise ApiError(
+            413,
+            f"the body is larger than serve.max_body_mib ({limits.max_body_mib:g}); "
+            "upload large files to /v1/files",
+        )

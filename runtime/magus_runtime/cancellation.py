@@ -1,0 +1,55 @@
+"""Blocking work that stops when the coroutine that awaits it is cancelled."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_STOP_S = 3  # for a thread to reach its next check. A download or a build has none.
+
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+
+
+def check_cancelled() -> None:
+    """Blocking work calls this between its steps."""
+    if (cancelled := _cancelled.get()) and cancelled.is_set():
+        raise asyncio.CancelledError
+
+
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """As `asyncio.to_thread`, but a cancellation reaches the thread, and waits for it to stop."""
+    return await _run(None, partial(work, *args, **kwargs))
+
+
+async def in_own_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """For work of minutes, which would keep one of the loop's few threads from other requests."""
+    executor = ThreadPoolExecutor(1)
+    try:
+        return await _run(executor, partial(work, *args, **kwargs))
+    finally:
+        executor.shutdown(wait=False)
+
+
+async def _run(executor: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
+    cancelled = threading.Event()
+
+    def run() -> T:
+        _cancelled.set(cancelled)
+        check_cancelled()
+        return work()
+
+    thread = asyncio.get_running_loop().run_in_executor(executor, copy_context().run, run)
+    thread.add_done_callback(lambda done: done.cancelled() or done.exception())  # maybe unread
+    try:
+        await asyncio.wait([thread])
+    except asyncio.CancelledError:
+        cancelled.set()
+        await asyncio.wait([thread], timeout=_STOP_S)
+        raise
+    return thread.result()

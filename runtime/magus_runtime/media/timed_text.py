@@ -1,0 +1,96 @@
+"""The syntax of SubRip and WebVTT.
+
+FFmpeg and the Python parsers drop what follows an empty line in a cue, or a time that they cannot
+read, and do not say so. Here all text is either kept or reported.
+"""
+
+import html
+import re
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+from magus_runtime.cancellation import check_cancelled
+from magus_runtime.clips import Cue
+
+_STANDARD_TIME = r"(?:(\d{1,9}):)?([0-5]\d):([0-5]\d)\.(\d{3})(?!\d)"
+_TYPED_TIME = r"(?:(\d{1,9}):)?([0-5]?\d):([0-5]?\d)(?:[,.:](\d{1,9}))?(?![\d:])"
+_STANDARD_TIMES = re.compile(rf"[ \t\f]*{_STANDARD_TIME}[ \t\f]*-->[ \t\f]*{_STANDARD_TIME}", re.A)
+_TYPED_TIMES = re.compile(rf"[ \t\f]*{_TYPED_TIME}[ \t\f]*-+ ?>[ \t\f]*{_TYPED_TIME}", re.A)
+# The lines that begin a cue, well or badly. In SubRip, an arrow may also be text.
+_WEBVTT_HEAD = re.compile(r"\n((?=[^\n]*?-->).*)")
+_SUBRIP_HEAD = re.compile(r"\n([ \t]*+[-\d]++:[\d:,. \t]++-++ ?>.*)")
+_NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
+
+_VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
+_TAG = re.compile(
+    r"</?(?:[bciusv]|font|lang|ruby|rt|span|em|strong)(?:[\s.][^<>]*)?>|<\d+:[\d:.]+>"
+    r"|\{\\[^{}]*\}|\{[A-Z]:[^{}]*\}",  # the codes of SubStation and MicroDVD, which SubRip borrows
+    re.IGNORECASE,
+)
+_BREAK = re.compile(r"<br ?/?>|\\N", re.IGNORECASE)
+_REFERENCE = re.compile(r"&#?\w{1,32};")
+
+
+class Parsed(NamedTuple):
+    cues: list[Cue]
+    unread_lines: list[int]  # where text starts that has no readable time
+
+
+def parse(text: str, is_webvtt: bool) -> Parsed:
+    text = "\n" + text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "\ufffd")
+    if len(list(islice(_VOICE.finditer(text), 2))) == 1 < text.count("-->"):
+        text = _VOICE.sub("", text)  # a lone tag among untagged cues tells no speakers apart
+    start = text[:4096].upper().find("WEBVTT") if is_webvtt else 0
+    heads = list((_WEBVTT_HEAD if is_webvtt else _SUBRIP_HEAD).finditer(text, start))
+    # Times that were typed loosely are taken, unless others show that the file is damaged.
+    is_strict = is_webvtt and not all(_TYPED_TIMES.match(head[1]) for head in heads)
+    pattern = _STANDARD_TIMES if is_strict else _TYPED_TIMES
+
+    parsed, line_number, counted_to = Parsed([], []), 0, 0
+    for head, following in zip_longest(heads, heads[1:]):
+        check_cancelled()
+        body = text[head.end() : following.start() if following else len(text)]
+        words, is_whole = _cue_text(body, is_webvtt, is_last=following is None)
+        if (times := pattern.match(head[1])) and (words := plain_text(words)):
+            fields = times.groups("0")
+            parsed.cues.append(Cue(_seconds(*fields[:4]), _seconds(*fields[4:]), words))
+        if not (is_whole and (times or not words.strip())):
+            line_number += text.count("\n", counted_to, counted_to := head.end())
+            parsed.unread_lines.append(line_number)
+    return parsed
+
+
+def plain_text(marked_up: str) -> str:
+    """Without tags and empty lines. A voice tag becomes its speaker's name."""
+    text = _BREAK.sub("\n", marked_up)
+    text = _TAG.sub("", _VOICE.sub(lambda voice: speaker_label(voice[1]), text))
+    text = _REFERENCE.sub(lambda reference: html.unescape(reference[0]), text)
+    return "\n".join(_nonempty_lines(text))
+
+
+def speaker_label(name: str) -> str:
+    return f"{name.strip()}: " if name.strip() else ""
+
+
+def _cue_text(body: str, is_webvtt: bool, is_last: bool) -> tuple[str, bool]:
+    """From all between two lines of times. False if some follows a note, and so has no cue."""
+    before, _, last_line = body.rpartition("\n")
+    is_set_apart = bool(before) and not before.rpartition("\n")[2].strip()
+    names_the_next = is_set_apart if is_webvtt else last_line.strip(" \t\ufeff").isdecimal()
+    body = before if names_the_next and not is_last else body
+    if is_webvtt:
+        own, *later = (block.strip("\n") for block in body.split("\n\n"))
+        for index, block in enumerate(later):
+            if _NOT_A_CUE.match(block):
+                is_whole = all(_NOT_A_CUE.match(rest) for rest in later[index:] if rest.strip())
+                return "\n".join([own, *later[:index]]), is_whole
+    return body, True
+
+
+def _nonempty_lines(text: str) -> Iterator[str]:
+    return filter(None, map(str.strip, text.splitlines()))
+
+
+def _seconds(hours: str, minutes: str, seconds: str, fraction: str) -> float:
+    return round(3600 * int(hours) + 60 * int(minutes) + float(f"{seconds}.{fraction}"), 3)
