@@ -26,6 +26,7 @@ from bench import (
     footprint,
     four_bits,
     judging,
+    library_scale,
     planning,
     pool_scaling,
     reading,
@@ -37,7 +38,7 @@ from bench.host import loading, steps, towers
 from bench.long_video import answers, indexing, videos
 from bench.peers import races
 from bench.reference import Reference
-from bench.serving import launch, soak, speed
+from bench.serving import launch, soak, speed, stalls
 from magus.api import Magus
 from magus.profile import load_profile
 from magus.service import Service
@@ -148,6 +149,12 @@ def _beside_long_work(_: Service, scratch: Path) -> dict[str, Any] | None:
     return speed.beside_long_work(_photos(27, scratch), video, scratch)
 
 
+def _stalls(_: Service, scratch: Path) -> dict[str, Any]:
+    with launch.launched() as server:
+        figures = stalls.run_each(server.url, seed=0)
+        return figures | {"exit_after_hang_ups_s": stalls.exit_after_hang_ups(server)}
+
+
 def _soak(_: Service, scratch: Path) -> dict[str, Any]:
     from tests import tiny
 
@@ -161,7 +168,7 @@ def _soak(_: Service, scratch: Path) -> dict[str, Any]:
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
     (profile := scratch / "tiny.toml").write_text("".join(lines))
     with launch.launched("--profile", profile) as server:
-        figures = soak.soak(server.url, 2000)
+        figures = soak.soak(server.url, 20_000, stalls.run_each)
     soak.require_flat(figures["resident_mib_after_each_tenth"])
     return figures | {"model": "tiny random SmolVLM", "runs_on": "torch fp32"}
 
@@ -205,7 +212,9 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "serving_throughput": lambda _, scratch: speed.throughput(_photos(10, scratch)),
     "serving_small_pool": lambda _, scratch: speed.small_pool(scratch),
     "serving_beside_long_work": _beside_long_work,
+    "serving_stalls": _stalls,
     "serving_soak": _soak,
+    "library_scale": lambda _, scratch: library_scale.measure(scratch),
 }
 
 # These load no model of the profile's.

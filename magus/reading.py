@@ -18,6 +18,7 @@ from magus.scene import Scene
 from magus_runtime.media import Document, MediaPath, Picture, count_pixels, media_kind, open_media
 from magus_runtime.media.files import CHANGED, unreadable
 from magus_runtime.media.subtitles import EncodingError
+from magus_runtime.multimodal.fine_print import SQUEEZED, is_squeezed
 from magus_runtime.perception import Percept, ReadingLimits
 from magus_runtime.prompt import Message, Part
 
@@ -88,7 +89,8 @@ def perceive(
         if detail == "noted":
             load = partial(_load, path)
             perceived.pages.append(Page.of_picture(os.fspath(path), picture, media, load))
-        return Percept(frozenset(["image"]), [media])
+        is_lost = detail != "noted" and is_squeezed(picture, media.reduction)
+        return Percept(frozenset(["image"]), [media], [SQUEEZED] * is_lost)
 
     for path, kind in zip(paths, kinds, strict=True):
         if Path(path) in perceived.percepts:

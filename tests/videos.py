@@ -14,7 +14,11 @@ COLOURS = {
     "pink": (230, 130, 200),
 }
 WIDTH, HEIGHT = 96, 64
-_FAST = {"libx265": {"x265-params": "open-gop=0:log-level=none"}, "libx264": {"preset": "veryfast"}, "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8"}}
+_FAST = {
+    "libx265": {"x265-params": "open-gop=0:log-level=none"},
+    "libx264": {"preset": "veryfast"},
+    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8"},
+}
 
 
 def picture(colour, size=(WIDTH, HEIGHT), step=0):
@@ -60,7 +64,9 @@ def write(
         stream.height, stream.width = frames[0][1].shape[:2]
         stream.pix_fmt = pix_fmt
         context = stream.codec_context
-        context.time_base = 1 / rate if codec == "mpeg4" or ".h26" in str(path) else Fraction(1, 1000)
+        context.time_base = (
+            1 / rate if codec == "mpeg4" or ".h26" in str(path) else Fraction(1, 1000)
+        )
         context.colorspace, context.color_range = 1 if is_bt709 else 6, 1 + is_full_range
         if rotation:
             stream.set_display_rotation(rotation)

@@ -7,6 +7,7 @@ import json
 import math
 import random
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import httpx2
@@ -30,15 +31,21 @@ class _Refused(Exception):
     pass
 
 
-def soak(url: str, num_requests: int) -> dict[str, Any]:
-    """For a model in fp32, on a profile with `PROFILE_KEYS`. Requests that get 429 are extra."""
+def soak(
+    url: str, num_requests: int, between: Callable[[str, int], object] = lambda url, seed: None
+) -> dict[str, Any]:
+    """For a model in fp32, on a profile with `PROFILE_KEYS`. Requests that get 429 are extra.
+
+    `between` runs after each tenth of them.
+    """
     outcomes, resident_mib, pictures = Counter[str](), [], list(map(_picture, range(_NUM_PICTURES)))
-    alone = asyncio.run(_answers_alone(url, pictures))
+    alone, found = asyncio.run(_answers_alone(url, pictures)), []
     for seed in range(_NUM_ROUNDS):
         asyncio.run(_round(url, num_requests // _NUM_ROUNDS, alone, outcomes, random.Random(seed)))
+        found.append(between(url, seed))
         wait_for(lambda: not any(metric(url, f"magus_{name}") for name in _ZERO_WHEN_IDLE))
         resident_mib.append(round(metric(url, "process_resident_memory_bytes") / 2**20))
-    return {"outcomes": outcomes, "resident_mib_after_each_tenth": resident_mib}
+    return {"outcomes": outcomes, "resident_mib_after_each_tenth": resident_mib, "between": found}
 
 
 def require_flat(resident_mib: list[int]) -> None:

@@ -18,6 +18,7 @@ from magus.scene import Searched
 from magus_engines.errors import first_line
 from magus_runtime.auxiliary import ocr
 from magus_runtime.media import MediaError
+from magus_runtime.multimodal.fine_print import SQUEEZED
 from magus_runtime.perception import Perception
 from magus_runtime.player import PromptTooLongError, RemoteError
 from magus_runtime.processors.base import Source
@@ -61,6 +62,8 @@ class DefaultSearch:
         stop = stop or await self._guarded(self._grow(root), expires_at)
 
         answering.warn_of(self._answer)
+        for page in answering.scene.pages if len(self.look.views) < 2 else ():
+            self._journal.warn_of(page.file, [SQUEEZED] * page.is_squeezed)
         if not self.look.readings and any(page.lines is not None for page in self._viewer.pages):
             self.look.begin(root)  # for the pages to cite
         evidence = self.look.evidence(self._nodes[-1].score or 0.0) if self.look.readings else []

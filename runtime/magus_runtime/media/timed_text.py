@@ -7,7 +7,8 @@ read, and do not say so. Here all text is either kept or reported.
 import html
 import re
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from magus_runtime.cancellation import check_cancelled
@@ -22,6 +23,7 @@ _WEBVTT_HEAD = re.compile(r"\n((?=[^\n]*?-->).*)")
 _SUBRIP_HEAD = re.compile(r"\n([ \t]*+[-\d]++:[\d:,. \t]++-++ ?>.*)")
 _NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
 
+_MAY_BE_MARKUP = re.compile(r"[<{&\\]")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
 _TAG = re.compile(
     r"</?(?:[bciusv]|font|lang|ruby|rt|span|em|strong)(?:[\s.][^<>]*)?>|<\d+:[\d:.]+>"
@@ -42,13 +44,14 @@ def parse(text: str, is_webvtt: bool) -> Parsed:
     if len(list(islice(_VOICE.finditer(text), 2))) == 1 < text.count("-->"):
         text = _VOICE.sub("", text)  # a lone tag among untagged cues tells no speakers apart
     start = text[:4096].upper().find("WEBVTT") if is_webvtt else 0
-    heads = list((_WEBVTT_HEAD if is_webvtt else _SUBRIP_HEAD).finditer(text, start))
+    heads = partial((_WEBVTT_HEAD if is_webvtt else _SUBRIP_HEAD).finditer, text, start)
     # Times that were typed loosely are taken, unless others show that the file is damaged.
-    is_strict = is_webvtt and not all(_TYPED_TIMES.match(head[1]) for head in heads)
+    is_strict = is_webvtt and not all(_TYPED_TIMES.match(head[1]) for head in heads())
     pattern = _STANDARD_TIMES if is_strict else _TYPED_TIMES
 
     parsed, line_number, counted_to = Parsed([], []), 0, 0
-    for head, following in zip_longest(heads, heads[1:]):
+    for head, following in pairwise(chain(heads(), [None])):  # lazily, which frees the GIL
+        assert head
         check_cancelled()
         body = text[head.end() : following.start() if following else len(text)]
         words, is_whole = _cue_text(body, is_webvtt, is_last=following is None)
@@ -63,6 +66,8 @@ def parse(text: str, is_webvtt: bool) -> Parsed:
 
 def plain_text(marked_up: str) -> str:
     """Without tags and empty lines. A voice tag becomes its speaker's name."""
+    if not _MAY_BE_MARKUP.search(marked_up):
+        return "\n".join(_nonempty_lines(marked_up))
     text = _BREAK.sub("\n", marked_up)
     text = _TAG.sub("", _VOICE.sub(lambda voice: speaker_label(voice[1]), text))
     text = _REFERENCE.sub(lambda reference: html.unescape(reference[0]), text)

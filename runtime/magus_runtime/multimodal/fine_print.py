@@ -21,6 +21,8 @@ _RUN_CELLS = 3
 _MIN_RUNS, _MIN_RUNS_TIMES_LOSS = 3, 6
 _OBLONG = 3
 
+SQUEEZED = "it is so tall or wide that it was scaled down too far to read; crop it"
+
 
 def is_squeezed(picture: Picture, reduction: float) -> bool:
     """Whether it is so tall or wide that the model sees little of it, with print or without."""
