@@ -40,9 +40,9 @@ sanitize: install
 		python setup.py --quiet build --build-lib $(SANITIZED) --build-temp $(SANITIZED)/cmake
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(abspath $(SANITIZED)) OMP_NUM_THREADS=1 \
-		pytest $(WORKERS) --capture=sys -k 'not triton and not twin-' tests/sanitized.py \
-		tests/test_beam_scheduler.py tests/test_prefix_tree.py tests/test_attention_plan.py \
-		tests/test_native.py tests/test_confidence.py
+		pytest $(WORKERS) --capture=sys -k 'not triton and not twin-' tests/helpers/sanitized.py \
+		tests/runtime/core/test_beam_scheduler.py tests/runtime/core/test_prefix_tree.py tests/kernels/test_attention_plan.py \
+		tests/kernels/test_native.py tests/kernels/test_confidence.py
 
 lint: install
 	$(BIN)/ruff check

@@ -42,7 +42,7 @@ from bench.serving import launch, soak, speed, stalls
 from magus.api import Magus
 from magus.profile import load_profile
 from magus.service import Service
-from magus_engines.checkpoint import Checkpoint
+from magus_engines.weights.checkpoint import Checkpoint
 
 RESULTS = Path(__file__).parent / "results"
 PROFILE = load_profile("small")
@@ -156,7 +156,7 @@ def _stalls(_: Service, scratch: Path) -> dict[str, Any]:
 
 
 def _soak(_: Service, scratch: Path) -> dict[str, Any]:
-    from tests import tiny
+    from tests.helpers import tiny
 
     model = {
         "name": str(tiny.save_smolvlm(scratch / "tiny")),

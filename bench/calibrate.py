@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from magus_engines.gptq import ONE_IN_EACH_NIBBLE
+from magus_engines.weights.gptq import ONE_IN_EACH_NIBBLE
 
 _DAMPING = 0.01  # of the covariance's mean diagonal, which keeps it invertible
 

@@ -12,9 +12,9 @@ from typing import Any
 from bench.footprint import process_peak_gib
 from bench.report import seconds
 from magus.benchmark.workloads import QUESTION
-from magus.export import export
+from magus.bundle.export import export
 from magus.profile import Profile
-from magus_engines.checkpoint import Checkpoint
+from magus_engines.weights.checkpoint import Checkpoint
 
 # It gets magus's single tile and stops at one token, unless it is told to split as by default.
 _TRANSFORMERS = """

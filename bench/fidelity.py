@@ -10,9 +10,9 @@ from typing import Any
 from bench.forced import forced_logits, mean_kl, user_prompt
 from bench.reference import Reference
 from magus.api import Magus
-from magus.question import Question
+from magus.pipeline.question import Question
 from magus.result import Result
-from magus_runtime.model import LocalModel
+from magus_runtime.llm.local import LocalModel
 
 _PROMPTS = ("Describe the image in detail.", "What is happening here, and why?")
 _FORCED_TOKENS = 48

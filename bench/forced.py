@@ -9,11 +9,11 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from magus_engines.step import Step
-from magus_runtime.calls import Account, Call, Pick
+from magus_engines.runners.step import Step
+from magus_runtime.llm.calls import Account, Call, Pick
+from magus_runtime.llm.local import LocalModel
+from magus_runtime.llm.messages import EncodedPrompt, Message, Prompt
 from magus_runtime.media import Picture, open_media
-from magus_runtime.model import LocalModel
-from magus_runtime.prompt import EncodedPrompt, Message, Prompt
 
 
 def user_prompt(model: LocalModel, text: str, photos: Sequence[Path] = ()) -> Prompt:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from bench.planning import read_labels
-from magus.generation.judging import judge
+from magus.agents.generation.judging import judge
 from magus.service import Service
 from magus_runtime.media import Perceivable, open_media
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from magus_engines.gptq import ONE_IN_EACH_NIBBLE
+from magus_engines.weights.gptq import ONE_IN_EACH_NIBBLE
 
 _INDEX_FILE = "model.safetensors.index.json"
 _PROJECTION = re.compile(r"(thinker\.model\.layers\.\d+\.\w+\.\w+_proj)\.weight")

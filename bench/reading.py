@@ -94,7 +94,7 @@ def measure(questions: Sequence[Asked], scratch: Path, arms: Sequence[str]) -> d
 
 def length(scratch: Path, runs: int = 5) -> dict[str, Any]:
     """A process for each question, on a PDF that an earlier question has indexed."""
-    from tests import printed
+    from tests.helpers import printed
 
     def page(number: int) -> list[str]:
         fact = f"The relief valve of pump {number} opens at {number % 7 + 2}.5 bar."

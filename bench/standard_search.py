@@ -17,9 +17,9 @@ from bench.report import seconds
 from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS, QUESTION, WORKLOADS
 from magus.result import Result
 from magus.service import Service
-from magus_runtime.calls import Choice, Generation
-from magus_runtime.model import Request
-from magus_runtime.prompt import Prompt
+from magus_runtime.llm.calls import Choice, Generation
+from magus_runtime.llm.local import Request
+from magus_runtime.llm.messages import Prompt
 
 
 class Recorded(NamedTuple):

@@ -1,3 +1,3 @@
-from magus.cli import main
+from magus.cli.app import main
 
 main()

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import Self, Unpack
 
-from magus.outputs import Outputs
+from magus.agents.reasoning.actions import ToolFunction
+from magus.pipeline.outputs import Outputs
 from magus.profile import SearchOptions, load_profile
 from magus.result import Result
-from magus.roles import ToolFunction
 from magus.service import Service
 from magus.tasks import run_blocking
-from magus_runtime.cancellation import in_thread
+from magus_runtime.concurrency import in_thread
 from magus_runtime.media import MediaPath
 
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl, model_validator
 
-from magus.bundle import MANIFEST_FILE, PROFILE_FILE, Manifest
+from magus.bundle.manifest import MANIFEST_FILE, PROFILE_FILE, Manifest
 from magus.validation import read_text, unknown, validate
 from magus_engines.errors import InputError
-from magus_runtime.player import Role
+from magus_runtime.llm.client import Role
 
 FORMAT = 1
 _SHIPPED = ["small", "paper", "paper-12gb"]

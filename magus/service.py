@@ -10,45 +10,46 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from magus import cognition, reading
-from magus.bundle import Manifest
-from magus.catalogue import Catalogue
-from magus.footage import Footage, with_subtitles
-from magus.job import Job, Order
-from magus.journal import Journal
-from magus.outputs import Outputs
+from magus.agents import cognition
+from magus.agents.action_registry import Catalogue
+from magus.agents.job import Job, Order
+from magus.agents.symphony import Symphony
+from magus.bundle.manifest import Manifest
+from magus.pipeline import inputs
 from magus.pipeline.documents import DocumentReader
+from magus.pipeline.inputs import Turn
+from magus.pipeline.media_generator import Studio
+from magus.pipeline.outputs import Outputs
+from magus.pipeline.perception import Perception, ReadingLimits
+from magus.pipeline.question import Question
+from magus.pipeline.recording import Footage, with_subtitles
+from magus.pipeline.trace import Journal
 from magus.pipeline.transcript import SubtitleCache
 from magus.pipeline.typed_choices import split_choices
 from magus.profile import Profile, RuntimeSettings, SearchOptions, SearchSettings
-from magus.question import Question
-from magus.reading import Turn
-from magus.studio import Studio
-from magus.symphony import Symphony
 from magus.tasks import run_blocking
-from magus_engines.cache import EngineCache
-from magus_engines.checkpoint import Checkpoint
 from magus_engines.diffusion.recipe import Recipe
 from magus_engines.errors import InputError, MagusError
-from magus_engines.gptq import require_precision
 from magus_engines.placement import Placement
+from magus_engines.storage.cache import EngineCache
+from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.weights.gptq import require_precision
+from magus_runtime.auxiliary.embedding import Embedder
+from magus_runtime.auxiliary.generators import Synthesizer
+from magus_runtime.auxiliary.model_pool import Shelf
 from magus_runtime.auxiliary.ocr import TextRecognizer
-from magus_runtime.budget import GIB, MemoryBudget, model_bytes
-from magus_runtime.embedding import Embedder
-from magus_runtime.hearing.sounds import Clap
-from magus_runtime.hearing.speech import Whisper, language_code
+from magus_runtime.auxiliary.sound import Clap
+from magus_runtime.auxiliary.speech.whisper import Whisper, language_code
+from magus_runtime.core.memory_budget import GIB, MemoryBudget, model_bytes
+from magus_runtime.core.priority import Precedence
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.store import IndexStore
+from magus_runtime.llm.client import Role
+from magus_runtime.llm.local import LocalModel, ModelOptions
+from magus_runtime.llm.messages import Prompt
 from magus_runtime.media import Document, MediaPath, media_kind, open_media
 from magus_runtime.media.subtitles import checked_encoding
-from magus_runtime.model import LocalModel, ModelOptions
-from magus_runtime.perception import Perception, ReadingLimits
-from magus_runtime.player import Role
-from magus_runtime.precedence import Precedence
-from magus_runtime.prompt import Prompt
-from magus_runtime.shelf import Shelf
-from magus_runtime.synthesis import Synthesizer
 
 
 class Models(NamedTuple):
@@ -145,7 +146,7 @@ class Service:
             text, choices = split_choices(text)
         if choices and not is_question:
             raise InputError(f"the task {settings.task} takes no choices; leave out one of them")
-        paths: list[MediaPath] = [*reading.files_of(history), *_as_paths(media)]
+        paths: list[MediaPath] = [*inputs.files_of(history), *_as_paths(media)]
         kinds = self._kinds(paths)
         if settings.task == "long-video" and not set(kinds) - {"image", "document"}:
             raise InputError("the task long-video needs a video, a sound or subtitles; give one")
@@ -162,14 +163,14 @@ class Service:
             if settings.task == "auto" and not self._can_plan and "planner" not in model.remotes:
                 run_blocking(cognition.warm_up(model.request()))
                 self._can_plan = True
-        detail: reading.Detail = "noted"
+        detail: inputs.Detail = "noted"
         if self.catalogue.takes_advice({"image"}, settings):
             detail = "tiled" if settings.detail == "high" else "plain"
         with journal.timing("reading"):
-            questions = [*reading.questions_of(history), " ".join([text, *(choices or ())])]
+            questions = [*inputs.questions_of(history), " ".join([text, *(choices or ())])]
             reader = self._reader(journal)
-            perceived = reading.perceive(paths, kinds, footage, reader, questions, detail)
-        scene = reading.scene_of(list(map(Path, paths)), kinds, footage, perceived, history, labels)
+            perceived = inputs.perceive(paths, kinds, footage, reader, questions, detail)
+        scene = inputs.scene_of(list(map(Path, paths)), kinds, footage, perceived, history, labels)
         studio = Studio(synthesizer, perception, self.profile.runtime, journal)
         symphony = None
         if any(recording.is_long for recording in footage):
@@ -184,14 +185,14 @@ class Service:
         is_tiled: bool = False,
     ) -> Prompt:
         """For the bare model, to which no recording is long. It blocks."""
-        paths: list[MediaPath] = [*reading.files_of(turns)]
+        paths: list[MediaPath] = [*inputs.files_of(turns)]
         kinds = self._kinds(paths)
         footage = self.open_recordings(paths, kinds, self.settings(options), math.inf, journal)
         journal.warn(*self.model().warnings)
-        questions, reader = reading.questions_of(turns), self._reader(journal)
-        detail: reading.Detail = "tiled" if is_tiled else "plain"
-        percepts, _ = reading.perceive(paths, kinds, footage, reader, questions, detail)
-        return Prompt(reading.messages_of(turns, percepts))
+        questions, reader = inputs.questions_of(turns), self._reader(journal)
+        detail: inputs.Detail = "tiled" if is_tiled else "plain"
+        percepts, _ = inputs.perceive(paths, kinds, footage, reader, questions, detail)
+        return Prompt(inputs.messages_of(turns, percepts))
 
     def open_recording(
         self, path: MediaPath, settings: SearchSettings, journal: Journal
@@ -256,7 +257,7 @@ class Service:
         with ExitStack() as resources:
             remotes: dict[Role, Any] = {}
             for name, keys in profile.remote.items():
-                from magus_runtime.remote import Endpoint, RemoteModel  # its client loads slowly
+                from magus_runtime.llm.remote import Endpoint, RemoteModel  # a slow import
 
                 remote = RemoteModel(Endpoint(name, **keys.model_dump(exclude={"roles"})))
                 remotes |= dict.fromkeys(keys.roles, resources.enter_context(closing(remote)))

@@ -49,7 +49,7 @@ def show_plan(result: "Result") -> None:
 
 
 def range_of(evidence: "Evidence") -> str:
-    from magus_runtime.clips import clock
+    from magus_runtime.media.clips import clock
 
     if evidence.page is not None:
         return f"page {evidence.page}  {evidence.score:.2f}  {evidence.file}"

@@ -13,12 +13,12 @@ import torch
 from PIL import Image
 
 from bench.reference import Reference
-from magus.cli import main
+from magus.cli.app import main
 from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.placement import Placement
 from magus_kernels import dispatch
-from tests import tiny, tiny_retrieval
+from tests.helpers import tiny, tiny_retrieval
 
 collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
 
@@ -59,7 +59,7 @@ def tiny_qwen2(tmp_path_factory):
 def generators(tmp_path_factory):
     """A tiny pipeline's folder for each modality."""
     from bench import random_wan  # the GPU host may lack diffusers
-    from tests import tiny_diffusion
+    from tests.helpers import tiny_diffusion
 
     return {
         "image": tiny_diffusion.save_stable_diffusion(tmp_path_factory.mktemp("sd")),
@@ -70,7 +70,7 @@ def generators(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_clap(tmp_path_factory):
-    from tests import tiny_clap
+    from tests.helpers import tiny_clap
 
     return tiny_clap.save(tmp_path_factory.mktemp("clap"))
 
@@ -100,7 +100,7 @@ def hearing_keys(tiny_clap):
 @pytest.fixture(scope="session")
 def studio_keys(generators, hearing_keys):
     """For `profile`: the tiny pipelines, and ears to judge their sound with."""
-    from tests.tiny_diffusion import RECIPES
+    from tests.helpers.tiny_diffusion import RECIPES
 
     sections = {name: keys | {"name": generators[name]} for name, keys in RECIPES.items()}
     keys = {f"{name}__{k}": v for name, section in sections.items() for k, v in section.items()}
@@ -179,7 +179,7 @@ def as_on_gpu(monkeypatch):
     """The GPU backends on the CPU: TensorRT's stand-in, and I/O binding on the CPU provider."""
     from magus_engines import backends
     from magus_engines.backends import onnx
-    from tests import fake_tensorrt
+    from tests.helpers import fake_tensorrt
 
     cpu = torch.device("cpu")
     monkeypatch.setattr(Placement, "resolve", lambda name, _, bits: Placement(name, cpu, bits))
@@ -215,7 +215,7 @@ def _fake_card(twins):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("Triton compiles for the real card here")
-    from tests.fake_cuda import installed
+    from tests.helpers.fake_cuda import installed
 
     gc.freeze()  # the GPU branches collect garbage often, which takes a second with all imports
     with installed(twins) as card:

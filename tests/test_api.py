@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import magus
-from tests.tiny import CONTEXT_TOKENS
+from tests.helpers.tiny import CONTEXT_TOKENS
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_a_file_that_is_no_image_is_refused_before_the_model_loads(profile):
 
 
 def test_large_photos_are_decoded_one_at_a_time(service, photos, monkeypatch):
-    monkeypatch.setattr("magus.reading._LARGE_PIXELS", 100)
+    monkeypatch.setattr("magus.pipeline.inputs._LARGE_PIXELS", 100)
     loaded, both_inside, overlaps = service(), threading.Barrier(2), []
 
     def open_media(path):

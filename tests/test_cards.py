@@ -22,13 +22,13 @@ import transformers
 from bench import random_omni
 from magus import InputError
 from magus import profile as profiles
-from magus.export import export
+from magus.bundle.export import export
 from magus.service import Service
 from magus_engines import placement
 from magus_engines.diffusion.recipe import Recipe
-from magus_runtime.budget import GIB
-from magus_runtime.hearing.sounds import Clap
-from tests import real_shapes
+from magus_runtime.auxiliary.sound import Clap
+from magus_runtime.core.memory_budget import GIB
+from tests.helpers import real_shapes
 
 OMNI, GENERATORS = "Qwen/Qwen2.5-Omni-7B", ["image", "video", "audio"]
 CUDA_CONTEXT_GIB = 0.5

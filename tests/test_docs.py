@@ -14,11 +14,11 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from magus import profile as profiles
-from magus_runtime.clips import Sound
 from magus_runtime.media import save_media
-from tests import printed, videos
-from tests.serving import served
-from tests.test_benchmark import bench, quick_ceilings  # noqa: F401
+from magus_runtime.media.clips import Sound
+from tests.benchmark.test_benchmark import bench, quick_ceilings  # noqa: F401
+from tests.helpers import printed, videos
+from tests.helpers.serving import served
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

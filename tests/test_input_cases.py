@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.serving import served
+from tests.helpers.serving import served
 
 
 @pytest.mark.pretrained

@@ -13,7 +13,7 @@ from bench.reference import Reference
 from magus import Magus
 from magus.profile import load_profile
 from magus.service import Service
-from tests.tiny import PRETRAINED
+from tests.helpers.tiny import PRETRAINED
 
 pytestmark = pytest.mark.pretrained
 

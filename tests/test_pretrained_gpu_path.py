@@ -12,8 +12,8 @@ import torch
 from magus.benchmark.workloads import QUESTION, STANDARD_SEARCH
 from magus.profile import load_profile
 from magus.service import Service
-from magus_engines.fused import engine
-from magus_engines.graphs import vision
+from magus_engines.models import smolvlm
+from magus_engines.runners.fused import runner
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.slow]
 
@@ -42,9 +42,9 @@ def standard_search(photo, device, precision):
 @pytest.fixture
 def photo(shared_data, monkeypatch):
     # Fewer and smaller graphs, since the interpreter takes about a second for a token.
-    monkeypatch.setattr(engine, "WHOLE_GRAPH_TOKENS", (1, 4, 16))
-    monkeypatch.setattr(engine, "PIECEWISE_TOKENS", (32, 48))
-    monkeypatch.setattr(vision, "GRAPH_TILES", (1,))
+    monkeypatch.setattr(runner, "WHOLE_GRAPH_TOKENS", (1, 4, 16))
+    monkeypatch.setattr(runner, "PIECEWISE_TOKENS", (32, 48))
+    monkeypatch.setattr(smolvlm, "GRAPH_TILES", (1,))
     return min((shared_data / "data/images").glob("*.jpg"))
 
 
@@ -56,7 +56,7 @@ def test_the_fused_decoder_gives_the_plain_decoders_answer(photo, request):
     want, want_advice, _ = standard_search(photo, "cpu", "fp32")
     card = None if torch.cuda.is_available() else request.getfixturevalue("fake_cuda")
     got, advice, decoder = standard_search(photo, "cuda", "fp32")
-    assert isinstance(decoder, engine.FusedDecoder)
+    assert isinstance(decoder, runner.FusedDecoder)
     assert not card or card.num_replays
     assert (got.text, got.usage.calls, advice) == (want.text, 10, want_advice)
     assert len(advice) == 3
@@ -70,6 +70,6 @@ def test_rounding_passes_the_first_check_and_keeps_the_answer(photo, request, pr
     if not torch.cuda.is_available():
         request.getfixturevalue("fast_cuda")
     got, _, decoder = standard_search(photo, "cuda", precision)
-    assert isinstance(decoder, engine.FusedDecoder)
+    assert isinstance(decoder, runner.FusedDecoder)
     assert got.text == want.text
     assert scores(got)[0] == pytest.approx(scores(want)[0], abs=0.05)

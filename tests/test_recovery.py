@@ -13,7 +13,7 @@ import pytest
 
 from magus.profile import load_profile
 from magus_kernels.native import instruction_sets
-from tests import videos
+from tests.helpers import videos
 
 BUILT = {"backend": "native" if instruction_sets() else "onnx", "precision": "int8"}
 
@@ -24,7 +24,7 @@ def _own_cache(index_keys):
 
 
 def run_after(prelude, *arguments):
-    script = f"{prelude}\nfrom magus.cli import main\nmain()"
+    script = f"{prelude}\nfrom magus.cli.app import main\nmain()"
     command = [sys.executable, "-B", "-c", script, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=180)
 
@@ -102,7 +102,7 @@ def test_an_export(run_magus, profile, index_keys, tmp_path):
     assert run_magus(*export(beam=1))[0] == 0
     fails_on_a_full_disk(*export(beam=2), room_bytes=2**24)
     assert list(tmp_path.glob(".*")) == []
-    is_killed_in("magus.bundle", "checksum", 3, *export(beam=2))
+    is_killed_in("magus.bundle.manifest", "checksum", 3, *export(beam=2))
     assert load_profile(tmp_path / "bundle").search.beam == 1
     assert run_magus(*export(beam=2))[0] == 0
     assert load_profile(tmp_path / "bundle").search.beam == 2
@@ -110,9 +110,11 @@ def test_an_export(run_magus, profile, index_keys, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["ask", "batch"])
-@pytest.mark.parametrize("slow", ["embedding.load_graph", "hearing.models.loading"])
+@pytest.mark.parametrize(
+    "slow", ["auxiliary.embedding.load_graph", "auxiliary.audio_model.loading"]
+)
 def test_ctrl_c_waits_for_no_build_or_download(profile, index_keys, tmp_path, command, slow):
-    sound = 0.1 * np.random.default_rng(0).standard_normal(4 * 16_000)
+    sound = 0.1 * np.random.default_rng(0).standard_normal(9 * 16_000)
     video = videos.write(tmp_path / "a.mp4", videos.scenes(("red", 4)), sound=sound)
     (rows := tmp_path / "q.jsonl").write_text('{"id": 1, "question": "Who?", "media": "a.mp4"}')
     given = ["Who?", "-i", video] if command == "ask" else [rows, "--out", tmp_path / "out.jsonl"]

@@ -9,7 +9,7 @@ import pydantic
 import typer
 
 import magus
-from magus import cli
+from magus.cli import app
 from magus.profile import Profile, SearchOptions
 from magus.server.app import make_app
 
@@ -71,7 +71,7 @@ def fields(kind, path):
 def surface():
     return {
         *python_names(),
-        *flags(typer.main.get_command(cli.app)),
+        *flags(typer.main.get_command(app.app)),
         *routes(),
         *fields(magus.Result, "result"),
         *fields(Profile, "profile"),

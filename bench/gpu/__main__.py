@@ -17,7 +17,7 @@ from magus.benchmark.meter import bytes_per_step
 from magus.doctor import tiny_search
 from magus.profile import load_profile
 from magus.service import Service
-from magus_engines.checkpoint import Checkpoint
+from magus_engines.weights.checkpoint import Checkpoint
 from magus_kernels import dispatch
 
 if TYPE_CHECKING:
@@ -26,11 +26,9 @@ if TYPE_CHECKING:
 _SKIPPED = 77  # the exit status
 # These need no hub, and run on the GPU when there is one.
 _KERNEL_TESTS = [
-    "test_confidence.py",
-    "test_kernel*.py",
-    "test_attention.py",
-    "test_fused*.py",
-    "test_bucketed.py",
+    *(f"kernels/test_{name}.py" for name in ("attention", "confidence", "kernels")),
+    *(f"kernels/test_{name}.py" for name in ("quantized_matmul", "selftest")),
+    *(f"engines/runners/test_{name}.py" for name in ("fused", "bucketed_tower")),
 ]
 _TENSORRT_TESTS = "tests/gpu/test_tensorrt.py"
 _TEST_PROCESSES = 8  # their time goes into Triton's compiler, which uses one core
@@ -42,7 +40,7 @@ def kernel_test_files(root: Path) -> list[Path]:
 
 def _tests(run: Run) -> Figures:
     if run.tiny:  # `make test` runs the rest
-        yield checks.run_tests(["tests/test_confidence.py", "-k", "ties"])
+        yield checks.run_tests(["tests/kernels/test_confidence.py", "-k", "ties"])
         return
     files = map(str, kernel_test_files(Path()))
     options = [f"--numprocesses={_TEST_PROCESSES}", "-m", "not slow and not pretrained"]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from bench.report import seconds
-from magus_runtime.model import LocalModel
-from magus_runtime.prompt import Message, Prompt
+from magus_runtime.llm.local import LocalModel
+from magus_runtime.llm.messages import Message, Prompt
 
 if TYPE_CHECKING:
     from bench.gpu.peer import OmniPeer

@@ -18,9 +18,9 @@ from bench.gpu.run import Figures, Run
 from bench.report import seconds
 from magus.benchmark.samples import draw
 from magus.benchmark.workloads import QUESTION
+from magus_runtime.llm.local import LocalModel
+from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Picture
-from magus_runtime.model import LocalModel
-from magus_runtime.prompt import Message, Part, Prompt
 
 Workload = Callable[[Run, dict[str, Any]], dict[str, float]]  # it is given keys of [runtime]
 

@@ -13,10 +13,10 @@ import torch
 from bench import random_wan
 from bench.report import seconds
 from magus.profile import load_profile
-from magus_engines.cache import EngineCache
 from magus_engines.diffusion import load
 from magus_engines.diffusion.recipe import Batch, Recipe
 from magus_engines.diffusion.repository import Repository
+from magus_engines.storage.cache import EngineCache
 
 _MAX_MEAN_ERROR = 0.05  # of a pixel from 0 to 1, after the warm-up's steps
 

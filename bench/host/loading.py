@@ -12,11 +12,11 @@ from torch import Tensor
 
 from bench import random_gptq, random_omni
 from bench.report import seconds
-from magus_engines.checkpoint import Checkpoint
-from magus_engines.fused.engine import FusedDecoder
-from magus_engines.graphs.layers import Weights
-from magus_engines.graphs.towers import tower_specs
+from magus_engines.layers.weight_loader import Weights
+from magus_engines.models.base import tower_specs
 from magus_engines.placement import Placement
+from magus_engines.runners.fused.runner import FusedDecoder
+from magus_engines.weights.checkpoint import Checkpoint
 
 _STAGING_BYTES = 2**22
 _RUNS = 3

@@ -21,18 +21,18 @@ from torch import Tensor
 from bench.host import stubs
 from bench.report import seconds
 from magus.profile import load_profile
-from magus_engines.fused.batch import Layout
-from magus_engines.fused.engine import FusedDecoder, graph_sizes
-from magus_engines.step import Indices, Step
+from magus_engines.runners.fused.runner import FusedDecoder, graph_sizes
+from magus_engines.runners.fused.step_tensors import Layout
+from magus_engines.runners.step import Indices, Step
 from magus_kernels.attention_plan import MAX_TILE_SIZE, plan_work
-from magus_runtime import sampling
-from magus_runtime.calls import Account, GenerateCall, Pick
-from magus_runtime.constraints import Constraint
-from magus_runtime.executor import Executor
-from magus_runtime.loop import StepLoop
-from magus_runtime.precedence import Precedence
-from magus_runtime.prompt import ChatTokenizer, EncodedPrompt
-from magus_runtime.scheduler import Scheduler
+from magus_runtime.core import sampling
+from magus_runtime.core.executor import Executor
+from magus_runtime.core.priority import Precedence
+from magus_runtime.core.scheduler import Scheduler
+from magus_runtime.core.step_loop import StepLoop
+from magus_runtime.llm.calls import Account, GenerateCall, Pick
+from magus_runtime.llm.constraints import Constraint
+from magus_runtime.llm.messages import ChatTokenizer, EncodedPrompt
 
 _RUNTIME = load_profile("paper").runtime
 _LONG_PREFIX = 16_384
@@ -140,7 +140,7 @@ def _step_ms(
     scheduler = Scheduler(_RUNTIME.kv_pool_tokens, _RUNTIME.step_tokens, 1, lambda span: True)
     with (
         patch.object(decoder, "run", run),
-        patch("magus_runtime.executor.to_host", to_host),
+        patch("magus_runtime.core.executor.to_host", to_host),
         closing(StepLoop(scheduler, Executor(decoder, None), Precedence(), overlaps)) as loop,
     ):
         asyncio.run(generate())

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import random_omni
-from magus_engines.checkpoint import Checkpoint
-from magus_engines.config import ModelConfig
-from magus_engines.cuda_graphs import GraphPool, Recording
-from magus_engines.graphs.layers import Weights
+from magus_engines.layers.config import ModelConfig
+from magus_engines.layers.weight_loader import Weights
 from magus_engines.placement import Placement
+from magus_engines.runners.cuda_graphs import GraphPool, Recording
+from magus_engines.weights.checkpoint import Checkpoint
 
 _H100_PROCESSORS = 132
 
@@ -90,8 +90,8 @@ def idle_device() -> Iterator[None]:
         "magus_kernels.attention_plan._INTERPRETER_PROCESSORS": _H100_PROCESSORS,
         "torch.nn.functional.linear": multiply,
         "torch.nn.functional.scaled_dot_product_attention": flash,
-        "magus_engines.decoder.to_device": upload,
-        "magus_runtime.executor.to_device": upload,
+        "magus_engines.runners.base.to_device": upload,
+        "magus_runtime.core.executor.to_device": upload,
     }
     with ExitStack() as stack:
         stack.enter_context(patch.object(triton.JITFunction, "run", launch))

@@ -10,8 +10,8 @@ import torch
 
 from bench.host import stubs
 from magus.profile import load_profile
-from magus_engines.bucketed import BucketedTower
-from magus_engines.graphs.omni_vision import omni_vision_spec, patch_layout
+from magus_engines.models.qwen2_5_omni.vision import omni_vision_spec, patch_layout
+from magus_engines.runners.bucketed_tower import BucketedTower
 
 
 @torch.inference_mode()

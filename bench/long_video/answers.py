@@ -10,10 +10,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 from bench.long_video.videos import Event, Spliced, iou
-from magus import library
+from magus.agents.symphony.context import choose
+from magus.cli import find
 from magus.result import Result
 from magus.service import Service
-from magus.symphony.inquiry import choose
 from magus_runtime.media import Perceivable, open_media
 
 _ORDER_QUESTIONS = ("Which came first?", "Which of these appears later in the video?")
@@ -30,7 +30,7 @@ class Asked(NamedTuple):
 def finding(service: Service, videos: Sequence[Spliced]) -> dict[str, Any]:
     def ious(video: Spliced) -> Iterator[float]:
         for event in video.events:
-            (best,), _ = library.find(service, event["query"], [str(video.path)], top=1)
+            (best,), _ = find.find(service, event["query"], [str(video.path)], top=1)
             yield round(iou(best, event), 2)
 
     by_video = {video.path.stem: list(ious(video)) for video in videos}

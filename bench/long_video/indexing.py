@@ -13,12 +13,12 @@ import torch
 from transformers import AutoImageProcessor, AutoModel
 
 from bench import footprint, report
-from magus import library
 from magus.benchmark.local import forget_indexes
+from magus.cli import find
 from magus.service import Service
-from magus_engines.checkpoint import ClipCheckpoint
+from magus_engines.weights.checkpoint import ClipCheckpoint
+from magus_runtime.index.prefetch import prefetched
 from magus_runtime.index.store import IndexStore
-from magus_runtime.prefetch import prefetched
 
 _PEER_FRAMES_PER_S = 2
 _PEER_SETTINGS = [(dtype, size) for dtype in (torch.float32, torch.bfloat16) for size in (1, 8, 32)]
@@ -39,12 +39,12 @@ def speed(service: Service, video: Path) -> dict[str, Any]:
                 models[dtype].get_image_features(pixel_values=pixels.to(dtype))
 
     best = min(_PEER_SETTINGS, key=lambda settings: report.seconds(peer, *settings, limit=64))
-    library.find(service, _QUERY, [str(video)], top=1)
+    find.find(service, _QUERY, [str(video)], top=1)
     ours_s, theirs_s = [], []
     for _ in range(3):
         ours_s.append(_index_s(service, video))
         theirs_s.append(report.seconds(peer, *best))
-    finds_s = [report.seconds(library.find, service, _QUERY, [str(video)], 5) for _ in range(5)]
+    finds_s = [report.seconds(find.find, service, _QUERY, [str(video)], 5) for _ in range(5)]
     return {
         "magus_s": ours_s,
         "transformers_s": theirs_s,
@@ -60,7 +60,7 @@ def growth(service: Service, short: Path, long: Path) -> dict[str, Any]:
     figures = {}
     for video in (short, long):
         index_s = _index_s(service, video)
-        finds_s = [report.seconds(library.find, service, _QUERY, [str(video)], 5) for _ in range(5)]
+        finds_s = [report.seconds(find.find, service, _QUERY, [str(video)], 5) for _ in range(5)]
         forget(video)
         figures[video.stem] = {
             "index_s": index_s,
@@ -84,7 +84,7 @@ def _frames(video: Path) -> Iterator[np.ndarray]:
 def _index_s(service: Service, video: Path) -> float:
     forget(video)
     before = {folder.path for folder in IndexStore(0).folders()}
-    index_s = report.seconds(library.index, service, [str(video)], None, print)
+    index_s = report.seconds(find.index, service, [str(video)], None, print)
     if {folder.path for folder in IndexStore(0).folders()} <= before:
         raise SystemExit(f"a copy of {video} has an index; run `magus cache clear indexes`")
     return index_s

@@ -17,7 +17,7 @@ from bench.standard_search import Recorded, Side
 from magus.benchmark.hardware import bandwidth_gb_s
 from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS
 from magus.service import Service
-from magus_runtime.model import LocalModel
+from magus_runtime.llm.local import LocalModel
 
 _PREFIX_TOKENS, _STEPS, _RUNS = 256, 48, 5
 

@@ -15,8 +15,8 @@ from magus.benchmark.local import forget_indexes
 from magus.benchmark.traffic import Trial
 from magus.benchmark.workloads import WORKLOADS, Load, Plan
 from magus.profile import load_profile
-from magus_engines.cache import cache_dir
-from magus_runtime.prompt import Message, Prompt
+from magus_engines.storage.cache import cache_dir
+from magus_runtime.llm.messages import Message, Prompt
 
 _DECODE_BOUND = Plan(workload="decode", loads=[Load(2, clients=1), Load(16, clients=8)] * 3)
 _CROWD = 50

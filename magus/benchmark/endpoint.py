@@ -13,22 +13,22 @@ from typing import Any, Self, cast
 import httpx2
 import numpy as np
 
+from magus.agents.action_registry import Catalogue
 from magus.agents.reasoning.answering import Answering
+from magus.agents.reasoning.expert_search import Reasoning
 from magus.benchmark import traffic
 from magus.benchmark.traffic import Figures, Trial
 from magus.benchmark.workloads import WORKLOADS, Plan
-from magus.catalogue import Catalogue
-from magus.journal import Journal
+from magus.pipeline.question import Question
+from magus.pipeline.step_inputs import Scene
+from magus.pipeline.trace import Journal
 from magus.profile import Profile
-from magus.question import Question
-from magus.reasoning import Reasoning
-from magus.scene import Scene
 from magus.validation import unknown
 from magus_engines.errors import InputError, MagusError, first_line
-from magus_runtime.calls import Choice, Generation
-from magus_runtime.pieces import Media
-from magus_runtime.prompt import Message, Prompt
-from magus_runtime.remote import chat_message
+from magus_runtime.llm.calls import Choice, Generation
+from magus_runtime.llm.messages import Message, Prompt
+from magus_runtime.llm.remote import chat_message
+from magus_runtime.multimodal.pieces import Media
 
 _TIMEOUT = httpx2.Timeout(3600, connect=30)  # under overload, the wait is what is measured
 

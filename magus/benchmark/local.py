@@ -17,17 +17,17 @@ from magus.benchmark import traffic
 from magus.benchmark.meter import Meter
 from magus.benchmark.traffic import Figures, Trial, covered_s
 from magus.benchmark.workloads import Plan
-from magus.outputs import Outputs
+from magus.pipeline.outputs import Outputs
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
 from magus.tasks import run_blocking
-from magus_engines.checkpoint import Checkpoint
 from magus_engines.errors import InputError, MagusError
-from magus_runtime.budget import GIB
-from magus_runtime.calls import Tap
-from magus_runtime.cancellation import in_thread
+from magus_engines.weights.checkpoint import Checkpoint
+from magus_runtime.concurrency import in_thread
+from magus_runtime.core.memory_budget import GIB
 from magus_runtime.index.store import IndexStore, describe
-from magus_runtime.prompt import Message, Prompt
+from magus_runtime.llm.calls import Tap
+from magus_runtime.llm.messages import Message, Prompt
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 _PROMPT_ROOM_TOKENS = 64

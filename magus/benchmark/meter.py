@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
-from magus_engines.checkpoint import Checkpoint
 from magus_engines.placement import Placement
-from magus_runtime.budget import weight_bytes
-from magus_runtime.executor import Executor
-from magus_runtime.pieces import Piece
-from magus_runtime.scheduler import Plan
+from magus_engines.weights.checkpoint import Checkpoint
+from magus_runtime.core.executor import Executor
+from magus_runtime.core.memory_budget import weight_bytes
+from magus_runtime.core.scheduler import Plan
+from magus_runtime.multimodal.pieces import Piece
 
 _INT4_PER_WORD = 8
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from magus_runtime.clips import Frames
 from magus_runtime.media import open_media
+from magus_runtime.media.clips import Frames
 from magus_runtime.media.saving import write_mp4
 
 _NOISE_LEVELS = 8  # of 256; enough to outlast compression

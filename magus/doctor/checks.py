@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magus.doctor.isolation import Sandbox
 from magus.doctor.machine import machine, machine_lines
+from magus.doctor.subprocess_runner import Sandbox
 from magus.doctor.tiny_search import TOLERANCES, search_error
 from magus_engines.backends.tensorrt import unsupported_gpu
 from magus_engines.errors import ModelError
 from magus_engines.placement import Placement
-from magus_engines.progress import progress_bar
+from magus_engines.utils.progress import progress_bar
 from magus_kernels import native, selftest
 from magus_kernels.dispatch import uses_triton
 

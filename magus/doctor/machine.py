@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from magus_engines.placement import tensorrt_module_name
-from magus_runtime.budget import GIB
+from magus_runtime.core.memory_budget import GIB
 
 _PACKAGES = (
     *("magus-runtime", "torch", "onnxruntime", "onnxruntime-gpu", "triton", "llguidance"),

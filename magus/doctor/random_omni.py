@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from torch import Tensor
 
-from magus import question, reasoning, roles
+from magus.agents.reasoning import actions, expert_search, prompts
+from magus.pipeline import question
 
 Shape = tuple[int, ...]
 
@@ -279,7 +280,7 @@ def make_tokenizer(vocab_size: int, special_ids: dict[str, int]) -> Tokenizer:
 
 def _words() -> Iterator[str]:
     """In the byte-level spelling, where Ġ is a space and ï¿½ what a stray byte decodes to."""
-    text = " ".join(map(inspect.getsource, (roles, question, reasoning)))
+    text = " ".join(map(inspect.getsource, (actions, prompts, question, expert_search)))
     text += (
         f" {_CHAT_TEMPLATE} Is there a dog in the image? Yes No {' '.join(string.ascii_letters)}"
     )

@@ -14,8 +14,6 @@ from magus.doctor.machine import aligned, machine, machine_lines, version_of
 from magus.profile import Profile
 from magus.service import needed_bytes
 from magus_engines.backends.tensorrt import unsupported_gpu
-from magus_engines.cache import EngineCache
-from magus_engines.checkpoint import Checkpoint
 from magus_engines.diffusion.load import place
 from magus_engines.diffusion.recipe import Recipe
 from magus_engines.errors import InputError
@@ -26,10 +24,12 @@ from magus_engines.placement import (
     has_onnx_gpu,
     tensorrt_module_name,
 )
+from magus_engines.storage.cache import EngineCache
+from magus_engines.weights.checkpoint import Checkpoint
 from magus_kernels.toolchain import triton_obstacles, unwritable_part
 from magus_runtime.auxiliary import ocr
-from magus_runtime.budget import MemoryBudget
-from magus_runtime.remote import Endpoint
+from magus_runtime.core.memory_budget import MemoryBudget
+from magus_runtime.llm.remote import Endpoint
 
 # By the least GPU memory in GiB, which is their row in docs/deployment.md and a CUDA context.
 _SUGGESTIONS = {

@@ -22,9 +22,9 @@ from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.errors import MagusError
 from magus_engines.placement import Placement
-from magus_runtime.calls import Choice, Generation
-from magus_runtime.model import LocalModel, Request
-from magus_runtime.prompt import Prompt
+from magus_runtime.llm.calls import Choice, Generation
+from magus_runtime.llm.local import LocalModel, Request
+from magus_runtime.llm.messages import Prompt
 
 # By precision, in nats. On a CPU, rounding costs 0.003, 0.02 and 0.06 from fp16 on, and one
 # scrambled matrix 0.5 or more. fp32 leaves room for TF32, which a GPU's libraries may use.

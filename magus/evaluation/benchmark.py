@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from magus.batch_output import OutputRow
+from magus.batch.output import OutputRow
 from magus.evaluation.arms import MAGUS, Arm
 from magus.evaluation.item import Item
 from magus.evaluation.scores import Draws, Sheet
 from magus.evaluation.source import Record, Source
-from magus.question import LETTERS, checked_text
+from magus.pipeline.question import LETTERS, checked_text
 from magus_engines.errors import InputError, first_line
 
 Replies = Sequence[tuple[Item, str]]  # an item that got none has ""

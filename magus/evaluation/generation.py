@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from itertools import groupby, islice
 
-from magus.batch_input import RowId
-from magus.batch_output import OutputRow
+from magus.batch.input import RowId
+from magus.batch.output import OutputRow
 from magus.evaluation.arms import GENERATION
 from magus.evaluation.benchmark import Benchmark, Replies
 from magus.evaluation.item import Item

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from magus.batch_input import Row, RowId
-from magus.question import LETTERS
+from magus.batch.input import Row, RowId
+from magus.pipeline.question import LETTERS
 
 
 @dataclass(frozen=True)

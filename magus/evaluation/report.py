@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from magus import terminal
-from magus.batch_output import OutputRow
+from magus.batch.output import OutputRow
 from magus.evaluation import sweep
 from magus.evaluation.benchmark import Benchmark
 from magus.evaluation.item import Item

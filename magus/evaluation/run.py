@@ -9,20 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from magus.batch_output import AnswerFile, OutputRow
-from magus.evaluation import generation, long_video, own, sweep, understanding
+from magus.batch.output import AnswerFile, OutputRow
+from magus.evaluation import generation, long_video, own_formats, sweep, understanding
+from magus.evaluation.arm_runner import Trial, arm_settings
 from magus.evaluation.arms import AS_SERVED, MAGUS, Arm
 from magus.evaluation.benchmark import Benchmark, as_json
 from magus.evaluation.item import Item
 from magus.evaluation.report import FORMAT, Marking
 from magus.evaluation.source import Source
-from magus.evaluation.trial import Trial, arm_settings
-from magus.outputs import Outputs
+from magus.pipeline.outputs import Outputs
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
 from magus.validation import unknown
 from magus_engines.errors import InputError
-from magus_engines.files import write_whole
+from magus_engines.storage.files import write_whole
 
 BENCHMARKS: dict[str, Benchmark] = {
     "mme": understanding.MME(),
@@ -36,8 +36,8 @@ BENCHMARKS: dict[str, Benchmark] = {
     "geneval": generation.GenEval(),
     "vbench": generation.VBench(),
     "audiocaps": generation.AudioCaps(),
-    "instructions": own.Instructions(),
-    "batch": own.AnsweredBatch(),
+    "instructions": own_formats.Instructions(),
+    "batch": own_formats.AnsweredBatch(),
 }
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from magus.batch_output import OutputRow
-from magus.roles import CLOSER_LOOKS
+from magus.agents.reasoning.actions import CLOSER_LOOKS
+from magus.batch.output import OutputRow
 
 THRESHOLDS = [*(step / 20 for step in range(20)), 0.97, 0.99, 1.0]
 _NUM_BINS = 20

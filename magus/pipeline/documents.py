@@ -10,15 +10,15 @@ from itertools import islice
 
 import numpy as np
 
-from magus.journal import Journal
 from magus.pipeline.pages import Page, quotations
+from magus.pipeline.perception import Percept, Perception
+from magus.pipeline.trace import Journal
 from magus_runtime.auxiliary import ocr
 from magus_runtime.index.keywords import terms_of
 from magus_runtime.index.page_index import PageIndex
+from magus_runtime.llm.messages import Part
 from magus_runtime.media import Document, Picture
 from magus_runtime.media.layout import TextLine
-from magus_runtime.perception import Percept, Perception
-from magus_runtime.prompt import Part
 
 UNREAD_SCANS = "scanned pages were not read"
 

@@ -9,7 +9,7 @@ from magus_runtime.index.keywords import matches
 from magus_runtime.media import Picture
 from magus_runtime.media.layout import TextLine
 from magus_runtime.multimodal.fine_print import has_fine_print, is_squeezed
-from magus_runtime.pieces import Media
+from magus_runtime.multimodal.pieces import Media
 
 _CONTEXT_LINES = 2  # on either side of one that has the question's words
 _MAX_LINE_CHARS = 1000

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 
-from magus_engines.files import is_settled
+from magus_engines.storage.files import is_settled
 from magus_runtime.index.ownership import is_upload
 from magus_runtime.media import MediaError, MediaPath, media_kind
 from magus_runtime.media.subtitles import SUFFIXES

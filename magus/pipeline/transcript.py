@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, cached
 
-from magus_engines.cache import file_digest
-from magus_runtime.cancellation import check_cancelled
-from magus_runtime.clips import Cue
+from magus_engines.storage.cache import file_digest
+from magus_runtime.concurrency import check_cancelled
 from magus_runtime.index.keywords import KeywordIndex
 from magus_runtime.media import MediaPath, Subtitles
+from magus_runtime.media.clips import Cue
 from magus_runtime.media.subtitles import open_subtitles, required_format
 
 PASSAGE_BYTES, PAGE_BYTES = 400, 2000  # what is searched; what one call reads

@@ -2,7 +2,7 @@
 
 import re
 
-from magus.question import LETTERS
+from magus.pipeline.question import LETTERS
 
 _MAX_CHARS, _MAX_CHOICE_CHARS = 20_000, 300
 _MARK = re.compile(

@@ -10,11 +10,11 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from magus.server import asking, chat, files
 from magus.server.errors import ApiError, as_api_error
-from magus.server.exchange import error_response
 from magus.server.gateway import Gateway, TheGateway
-from magus.server.guard import Guard
+from magus.server.middleware import Guard
+from magus.server.responses import error_response
+from magus.server.routes import ask, chat, files
 
 _STATIC = Path(__file__).with_name("static")
 _POLICY = (
@@ -65,7 +65,7 @@ def make_app(gateway: Gateway, api_key: str | None, is_local: bool) -> FastAPI:
         exception_handlers={HTTPException: refuse, RequestValidationError: refuse},
     )
     app.state.gateway = gateway
-    for routes in (router, chat.router, asking.router, files.router):
+    for routes in (router, chat.router, ask.router, files.router):
         app.include_router(routes)
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.add_middleware(Guard, gateway, api_key, is_local)

@@ -18,10 +18,10 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from magus.profile import MODEL_KEYS, Profile
 from magus.server.errors import refused
 from magus.server.uploads import Uploads
-from magus_engines.cache import cache_dir, file_digest
 from magus_engines.errors import first_line
-from magus_engines.files import open_privately
-from magus_runtime.cancellation import in_thread
+from magus_engines.storage.cache import cache_dir, file_digest
+from magus_engines.storage.files import open_privately
+from magus_runtime.concurrency import in_thread
 
 _MAX_REDIRECTS, _FETCH_S = 3, 30
 _MAX_HEADER_CHARS, _PIECE_CHARS = 4096, 2**20

@@ -8,12 +8,12 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
-from magus.journal import Listener
+from magus.pipeline.trace import Listener
 from magus.profile import Profile
 from magus.server.errors import ApiError
-from magus.server.orders import Gauges, Order
-from magus_engines.cache import cache_dir
+from magus.server.worker_protocol import Gauges, Order
 from magus_engines.errors import InputError, MagusError
+from magus_engines.storage.cache import cache_dir
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_worker_niceness", "0")  # or any other process starves the replicas

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from magus.reading import Turn, files_of
+from magus.pipeline.inputs import Turn, files_of
 from magus.server.attachments import Attachments
-from magus.server.bodies import ChatBody
 from magus.server.errors import ApiError, refused
+from magus.server.schemas import ChatBody
 
 _WORDLESS = "Describe this, and answer anything that it asks."
 _OUR_LINK = re.compile(r"!?\[([\w ,.]{0,300})\]\(http[^()\s]{0,300}/v1/files/(file-\w+)/content\)")

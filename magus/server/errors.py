@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from magus_engines.errors import InputError, MagusError, ModelError, is_out_of_memory, lack_of_room
-from magus_runtime.player import PromptTooLongError, RemoteError
+from magus_runtime.llm.client import PromptTooLongError, RemoteError
 
 log = logging.getLogger("magus")
 

@@ -10,15 +10,15 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from magus.journal import Listener
+from magus.pipeline.perception import UNHEARD
+from magus.pipeline.trace import Listener
 from magus.profile import Profile
 from magus.server.attachments import Attachments
 from magus.server.errors import ApiError, as_api_error, log
 from magus.server.metrics import Metrics
-from magus.server.orders import Backend, Completion, Indexing, Search
 from magus.server.uploads import About, Uploads
+from magus.server.worker_protocol import Backend, Completion, Indexing, Search
 from magus.tasks import cancel_all
-from magus_runtime.perception import UNHEARD
 
 _SWEEP_S, _RETRY_S = 60, 1
 

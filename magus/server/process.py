@@ -17,10 +17,10 @@ from magus.profile import Profile
 from magus.server.app import make_app
 from magus.server.errors import log
 from magus.server.gateway import Gateway
-from magus.server.guard import is_loopback, with_request_id
-from magus.server.orders import Backend
+from magus.server.middleware import is_loopback, with_request_id
 from magus.server.watchdog import watch
 from magus.server.worker import Worker
+from magus.server.worker_protocol import Backend
 from magus.tasks import cancel_all
 from magus_engines.errors import InputError
 

@@ -18,7 +18,7 @@ from magus.server import lifeline
 from magus_engines.errors import MagusError
 
 if TYPE_CHECKING:
-    from magus.server.orders import Order
+    from magus.server.worker_protocol import Order
 
 _REMEMBERED_MEDIA = 256  # by each replica, as models of Serve's multiplexing
 
@@ -47,7 +47,7 @@ class Replica:
 
     async def run(self, order: "Order") -> AsyncIterator[Event]:
         from magus.server.errors import as_api_error
-        from magus.server.exchange import items_of
+        from magus.server.responses import items_of
 
         async def work(send: Callable[[Event], None]) -> None:
             ending: Event

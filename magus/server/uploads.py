@@ -19,8 +19,8 @@ from typing import Any, BinaryIO
 
 from magus.profile import ServeSettings
 from magus.server.errors import ApiError
-from magus_engines.cache import cache_dir
-from magus_engines.files import exclusively, make_private, open_privately, write_whole
+from magus_engines.storage.cache import cache_dir
+from magus_engines.storage.files import exclusively, make_private, open_privately, write_whole
 from magus_runtime.index.ownership import recorded_digest
 from magus_runtime.index.store import IndexStore
 

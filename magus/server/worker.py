@@ -10,23 +10,23 @@ from typing import Any, cast
 
 from PIL import Image
 
-from magus import cognition
-from magus.job import Job, usage_of
-from magus.journal import Journal, Listener
-from magus.outputs import Outputs
+from magus.agents import cognition
+from magus.agents.job import Job, usage_of
+from magus.agents.replies import quoted
+from magus.pipeline.outputs import Outputs
+from magus.pipeline.trace import Journal, Listener
 from magus.profile import Profile
-from magus.replies import quoted
 from magus.result import Result
 from magus.server.errors import log
-from magus.server.orders import Completion, Gauges, Order, Search
-from magus.server.stops import StopCutter
+from magus.server.stop_strings import StopCutter
+from magus.server.worker_protocol import Completion, Gauges, Order, Search
 from magus.service import Service
-from magus_runtime.calls import Tap
-from magus_runtime.cancellation import in_own_thread, in_thread
+from magus_runtime.concurrency import in_own_thread, in_thread
+from magus_runtime.llm.calls import Tap
+from magus_runtime.llm.local import LocalModel, Request
+from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Document, Picture, media_kind, open_media
 from magus_runtime.media.subtitles import EncodingError
-from magus_runtime.model import LocalModel, Request
-from magus_runtime.prompt import Message, Part, Prompt
 
 _THREADS_PER_ORDER = 4  # one for each step of a plan, which may wait long for its generator
 _IMPOSSIBLE_LOGPROB = -9999.0  # JSON has no infinity

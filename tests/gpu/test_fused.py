@@ -8,7 +8,7 @@ import torch
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from bench import random_omni
-from tests.forked_search import Branch, load, rounds, search
+from tests.helpers.forked_search import Branch, load, rounds, search
 
 STEP_TOKENS = 256
 

@@ -3,7 +3,7 @@
 import pytest
 
 from magus_engines.placement import Placement, has_onnx_gpu
-from tests.backend_checks import check_against_transformers
+from tests.helpers.backend_checks import check_against_transformers
 
 if not has_onnx_gpu():  # it imports under the name of the CPU package
     pytest.skip("could not import 'onnxruntime_gpu'", allow_module_level=True)

@@ -5,7 +5,7 @@ import torch
 
 from magus_engines.backends.tensorrt import unsupported_gpu
 from magus_engines.placement import Placement, tensorrt_module_name
-from tests.backend_checks import check_against_transformers
+from tests.helpers.backend_checks import check_against_transformers
 
 pytest.importorskip(tensorrt_module_name() or "tensorrt")
 if obstacle := unsupported_gpu(torch.device("cuda")):

@@ -7,13 +7,13 @@ import tensorrt_rtx_bindings as trt
 import torch
 from PIL import Image
 
+from magus_engines.backends.onnx_export import export_onnx
 from magus_engines.backends.tensorrt_build import build_engine
 from magus_engines.diffusion import components, load
 from magus_engines.diffusion.recipe import Batch, Recipe
 from magus_engines.diffusion.repository import Repository
-from magus_engines.export import export_onnx
 from magus_engines.placement import Placement
-from tests import tiny_diffusion
+from tests.helpers import tiny_diffusion
 
 NUM_GRAPHS = {"image": 3, "video": 5, "audio": 3}
 

@@ -10,14 +10,14 @@ import torch
 from bench import random_omni
 from magus import MagusError
 from magus_engines.backends import tensorrt_build
-from magus_engines.checkpoint import Checkpoint, ClipCheckpoint
-from magus_engines.export import export_onnx
-from magus_engines.graphs import clip
-from magus_engines.graphs.decoder import decoder_spec
-from magus_engines.graphs.layers import Weights
-from magus_engines.graphs.towers import tower_specs
+from magus_engines.backends.onnx_export import export_onnx
+from magus_engines.layers.decoder import decoder_spec
+from magus_engines.layers.weight_loader import Weights
+from magus_engines.models import clip
+from magus_engines.models.base import tower_specs
 from magus_engines.placement import Placement
-from tests import fake_tensorrt
+from magus_engines.weights.checkpoint import Checkpoint, ClipCheckpoint
+from tests.helpers import fake_tensorrt
 
 GRAPHS = {"tiny_vlm": ["decoder", "vision"], "tiny_omni": ["decoder", "vision", "audio"]}
 

@@ -3,10 +3,10 @@
 from contextlib import ExitStack
 from importlib import import_module
 
-from magus_engines.cache import EngineCache
 from magus_engines.errors import ModelError, first_line
-from magus_engines.graphs.spec import Graph, GraphSpec
+from magus_engines.layers.graph_spec import Graph, GraphSpec
 from magus_engines.placement import INSTALL_TENSORRT, tensorrt_module_name
+from magus_engines.storage.cache import EngineCache
 
 
 def load_graph(spec: GraphSpec, cache: EngineCache, resources: ExitStack) -> Graph:

@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from magus_engines import config, export, graphs
-from magus_engines.cache import EngineCache, digest_of, file_digest
+from magus_engines.backends import onnx_export
 from magus_engines.errors import MagusError, ModelError, first_line
-from magus_engines.graphs.spec import Graph, GraphSpec
-from magus_engines.progress import progress_bar
+from magus_engines.layers.graph_spec import Graph, GraphSpec
+from magus_engines.storage.cache import EngineCache, digest_of, file_digest
+from magus_engines.utils.progress import progress_bar
 
 GRAPH_FILE = "graph.onnx"
 _REFERENCE_FILE = "reference.safetensors"  # what torch gives for the spec's probe
@@ -94,8 +94,9 @@ def _export_key(spec: GraphSpec, cache: EngineCache) -> str:
 
 def _source_digests() -> list[str]:
     """Of the code that decides what an export holds, so that no version number can be forgotten."""
-    graph_files = sorted(Path(graphs.__file__).parent.glob("*.py"))
-    return [file_digest(p) for p in (*graph_files, Path(config.__file__), Path(export.__file__))]
+    package = Path(onnx_export.__file__).parents[1]
+    graph_files = [path for name in ("layers", "models") for path in (package / name).rglob("*.py")]
+    return list(map(file_digest, [*sorted(graph_files), Path(onnx_export.__file__)]))
 
 
 def _export_and_probe(spec: GraphSpec, folder: Path) -> list[Tensor]:
@@ -104,7 +105,7 @@ def _export_and_probe(spec: GraphSpec, folder: Path) -> list[Tensor]:
     # On a GPU the tracer would follow that device's choice of kernels.
     on_cpu = replace(weights, placement=weights.placement.on_cpu())
     module = spec.module(on_cpu)
-    export.export_onnx(spec, module, folder / GRAPH_FILE)
+    onnx_export.export_onnx(spec, module, folder / GRAPH_FILE)
     # A card may round fp32 to TF32, which is as far off as the tolerance. A CPU is slow in 16 bits.
     if weights == on_cpu or weights.placement.dtype == torch.float32:
         return probe(replace(spec, weights=on_cpu), module)

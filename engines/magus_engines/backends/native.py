@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from magus_engines.backends.building import load_engine, probe
-from magus_engines.cache import EngineCache, file_digest
-from magus_engines.graphs.layers import Weights
-from magus_engines.graphs.spec import Graph, GraphSpec
+from magus_engines.layers.graph_spec import Graph, GraphSpec
+from magus_engines.layers.weight_loader import Weights
+from magus_engines.storage.cache import EngineCache, file_digest
 from magus_kernels import native
 
 _PACKED_FILE = "packed.pt"  # unlike safetensors, it aligns each tensor to a cache line

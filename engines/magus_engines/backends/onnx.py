@@ -11,10 +11,10 @@ from torch import Tensor
 
 from magus_engines.backends.building import GRAPH_FILE, load_engine
 from magus_engines.backends.stream import EngineStream
-from magus_engines.cache import EngineCache
 from magus_engines.errors import ModelError
-from magus_engines.graphs.spec import Graph, GraphSpec
+from magus_engines.layers.graph_spec import Graph, GraphSpec
 from magus_engines.placement import INSTALL_ONNX_GPU
+from magus_engines.storage.cache import EngineCache
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at import
 import onnxruntime

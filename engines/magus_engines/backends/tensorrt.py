@@ -14,10 +14,10 @@ from torch import Tensor
 from magus_engines.backends import tensorrt_build
 from magus_engines.backends.building import GRAPH_FILE, load_engine
 from magus_engines.backends.stream import EngineStream
-from magus_engines.cache import EngineCache, digest_of, file_digest
 from magus_engines.errors import MagusError, ModelError
-from magus_engines.graphs.spec import ALIGNMENT_BYTES, Graph, GraphSpec
+from magus_engines.layers.graph_spec import ALIGNMENT_BYTES, Graph, GraphSpec
 from magus_engines.placement import tensorrt_module_name
+from magus_engines.storage.cache import EngineCache, digest_of, file_digest
 
 _ENGINE_FILE = "graph.engine"
 

@@ -16,8 +16,8 @@ from typing import Any
 import onnx
 
 from magus_engines.errors import MagusError, first_line
-from magus_engines.files import write_whole
-from magus_engines.graphs.spec import GraphSpec
+from magus_engines.layers.graph_spec import GraphSpec
+from magus_engines.storage.files import write_whole
 
 
 class Log:

@@ -19,16 +19,20 @@ import transformers
 from torch import Tensor, nn
 
 from magus_engines.backends import load_graph
-from magus_engines.cache import EngineCache, digest_of, file_digest
 from magus_engines.diffusion.offload import stream_weights
 from magus_engines.diffusion.recipe import FP32_COMPONENTS, MAX_SAMPLES, is_text_encoder
 from magus_engines.diffusion.repository import Repository
 from magus_engines.errors import ModelError
-from magus_engines.graphs.spec import AxisSizes, Graph, GraphSpec
-from magus_engines.isolation import in_this_thread, own_default_dtype, own_empty_parameters
+from magus_engines.layers.graph_spec import AxisSizes, Graph, GraphSpec
 from magus_engines.placement import Placement
-from magus_engines.pretrained import loading
-from magus_engines.tf32 import without_tf32
+from magus_engines.storage.cache import EngineCache, digest_of, file_digest
+from magus_engines.utils.pretrained import loading
+from magus_engines.utils.tf32 import without_tf32
+from magus_engines.utils.thread_isolation import (
+    in_this_thread,
+    own_default_dtype,
+    own_empty_parameters,
+)
 
 ROWS: AxisSizes = {"rows": (1, 2, 2 * MAX_SAMPLES)}  # guidance gives each sample two
 

@@ -8,11 +8,11 @@ from functools import cache
 
 import torch
 
-from magus_engines.cache import EngineCache
 from magus_engines.diffusion.recipe import Generator, Recipe
 from magus_engines.diffusion.repository import Repository
 from magus_engines.placement import Placement
-from magus_engines.pretrained import loading
+from magus_engines.storage.cache import EngineCache
+from magus_engines.utils.pretrained import loading
 
 _TOKEN_PX = 16  # 8 in the VAE, and 2 in a patch or in a UNet's first halving
 _TOKEN_FRAMES, _TOKENS_PER_S = 4, 25

@@ -10,8 +10,8 @@ from typing import Any
 
 import huggingface_hub
 
-from magus_engines.cache import EngineCache, digest_of, file_digest
-from magus_engines.checkpoint import file_shapes, hub_shapes
+from magus_engines.storage.cache import EngineCache, digest_of, file_digest
+from magus_engines.weights.checkpoint import file_shapes, hub_shapes
 
 _INDEX_FILE = "model_index.json"
 _SETTINGS_FILE = re.compile(r"[^/]+/[^/]+\.(json|txt|model|jinja)")

@@ -13,7 +13,7 @@ from magus_engines.diffusion.components import ROWS, Components, Shape
 from magus_engines.diffusion.recipe import Batch, Samples
 from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.sampling import Sampler
-from magus_engines.graphs.spec import Graph
+from magus_engines.layers.graph_spec import Graph
 
 
 def _predict(unet: Any, latents: Tensor, timesteps: Tensor, texts: Tensor) -> tuple[Tensor]:

@@ -16,7 +16,7 @@ from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.sampling import Sampler
 from magus_engines.diffusion.wan_vae import WanVae
 from magus_engines.errors import ModelError
-from magus_engines.graphs.spec import Graph
+from magus_engines.layers.graph_spec import Graph
 
 _TEXT_TOKENS = 512
 # In latents: the paper's 41 frames, and the 81 that Wan was trained on after a reference.

@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from magus import roles
-from magus.agents.reasoning import scoring
-from magus.journal import Journal
+from magus.agents.reasoning import prompts, scoring
+from magus.agents.reasoning.actions import ACTIONS, Expert
+from magus.agents.search import seed_of
+from magus.pipeline.question import Question
+from magus.pipeline.step_inputs import Scene
+from magus.pipeline.trace import Journal
 from magus.profile import SearchSettings
-from magus.question import Question
-from magus.scene import Scene
-from magus.search import seed_of
-from magus_runtime.calls import Generation
-from magus_runtime.model import Request
-from magus_runtime.player import Role, Watch
-from magus_runtime.prompt import Message, Part, Prompt
+from magus_runtime.llm.calls import Generation
+from magus_runtime.llm.client import Role, Watch
+from magus_runtime.llm.local import Request
+from magus_runtime.llm.messages import Message, Part, Prompt
 
 Beliefs = dict[str, float]  # answer -> probability
 
 _OUR_WORDS = (
-    *(roles.ANSWER, roles.SUMMARIZER, roles.GENERATED),
-    *(action.instruction for action in roles.ACTIONS.values() if isinstance(action, roles.Expert)),
+    *(prompts.ANSWER, prompts.SUMMARIZER, prompts.GENERATED),
+    *(action.instruction for action in ACTIONS.values() if isinstance(action, Expert)),
 )
 
 
@@ -61,7 +61,7 @@ class Answering:
         """
         system: list[Message] = []
         if self.settings.prompt_order == "role_first":
-            system, instruction = [Message("system", [instruction or roles.ANSWER])], None
+            system, instruction = [Message("system", [instruction or prompts.ANSWER])], None
         rest = [f"\n{line}" for line in (instruction, *ending) if line]
         seen = self.scene.new_parts
         follows_text = seen and isinstance(seen[-1], str) and not self.scene.pages

@@ -12,13 +12,13 @@ from magus.agents.reasoning.agreement import Reading, pool
 from magus.agents.reasoning.answering import Answer
 from magus.agents.reasoning.claims import Claim
 from magus.agents.reasoning.views import View, Viewer
+from magus.agents.replies import clipped
 from magus.pipeline.pages import Page, quotation
-from magus.replies import clipped
 from magus.result import Evidence
 from magus.tasks import together
 from magus_runtime.index.keywords import matches, terms_of
+from magus_runtime.llm.client import PromptTooLongError, Watch
 from magus_runtime.media.layout import Box, TextLine
-from magus_runtime.player import PromptTooLongError, Watch
 
 _MIN_PRINT_CHARS = 12
 _QUOTED_BYTES = 160

@@ -8,20 +8,21 @@ from collections.abc import Coroutine
 from dataclasses import asdict, replace
 from typing import Any
 
-from magus import rereading, roles
+from magus.agents.reasoning import rereading
+from magus.agents.reasoning.actions import CLOSER_LOOKS
 from magus.agents.reasoning.answering import Answer, Answering
 from magus.agents.reasoning.closer_look import CloserLook
 from magus.agents.reasoning.scoring import COPY_SCORE
 from magus.agents.reasoning.views import Viewer
+from magus.pipeline.perception import Perception
+from magus.pipeline.step_inputs import Searched
 from magus.result import Node
-from magus.scene import Searched
 from magus_engines.errors import first_line
 from magus_runtime.auxiliary import ocr
+from magus_runtime.llm.client import PromptTooLongError, RemoteError
 from magus_runtime.media import MediaError
 from magus_runtime.multimodal.fine_print import SQUEEZED
-from magus_runtime.perception import Perception
-from magus_runtime.player import PromptTooLongError, RemoteError
-from magus_runtime.processors.base import Source
+from magus_runtime.multimodal.processors.base import Source
 
 _NOTE_NAMES = {"root": "plain answer"}
 
@@ -30,7 +31,7 @@ class DefaultSearch:
     def __init__(self, answering: Answering, perception: Perception) -> None:
         self._answering, self._journal = answering, answering.journal
         self._settings = settings = answering.settings
-        named = [name for name in settings.actions or () if name in roles.CLOSER_LOOKS]
+        named = [name for name in settings.actions or () if name in CLOSER_LOOKS]
         self._is_thorough = settings.detail == "high" or bool(named)
         pages = [
             page
@@ -41,7 +42,7 @@ class DefaultSearch:
         self._looks = bool(pages) and is_wanted
         pages = [page for page in pages if self._looks or page.lines is not None]
         self._viewer = Viewer(answering, perception, pages)
-        self.look = CloserLook(self._viewer, named or roles.CLOSER_LOOKS, settings.detail == "high")
+        self.look = CloserLook(self._viewer, named or CLOSER_LOOKS, settings.detail == "high")
         self._nodes: list[Node] = []
         self._media: list[list[Source]] = []
 

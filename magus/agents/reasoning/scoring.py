@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from statistics import fmean
 
-from magus_runtime.calls import Generation
 from magus_runtime.index.keywords import EMPTY_WORDS, spaced
+from magus_runtime.llm.calls import Generation
 
 COPY_SCORE = 0.6  # the most for a reply that has no word of its own
 LOOP_SCORE = 0.1

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from magus.agents.reasoning.answering import Answering
 from magus.agents.reasoning.claims import Claim
+from magus.agents.replies import pick, quoted
 from magus.pipeline.pages import Page, quotation, quotations
-from magus.replies import pick, quoted
+from magus.pipeline.perception import Perception
 from magus.tasks import together
 from magus_runtime.auxiliary import ocr
-from magus_runtime.cancellation import in_thread
+from magus_runtime.concurrency import in_thread
 from magus_runtime.index.keywords import matches, terms_of
+from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Picture
 from magus_runtime.media.layout import Box, TextLine, grid, strips
-from magus_runtime.perception import Perception
-from magus_runtime.prompt import Message, Part, Prompt
 
 _FOCUS_LINES, _LOOKALIKES = 8, 2
 _PROSE_CHARS = 50  # such a line goes on in the next

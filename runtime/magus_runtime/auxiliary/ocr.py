@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from magus_engines.errors import InputError, first_line
-from magus_runtime.cancellation import check_cancelled
+from magus_runtime.concurrency import check_cancelled
 from magus_runtime.media import Document, Picture
 from magus_runtime.media.layout import Box, TextLine, in_reading_order, strips
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from magus_engines.transfer import to_device
+from magus_engines.utils.transfer import to_device
 from magus_kernels.segment_similarity import segment_similarity
 
 # A shot of up to this many samples is one segment. A longer one may hold several events.

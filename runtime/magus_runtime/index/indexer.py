@@ -15,26 +15,26 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from magus_engines.cache import EngineCache, digest_of, file_digest
 from magus_engines.errors import MagusError
-from magus_engines.files import write_whole
-from magus_engines.progress import progress_bar
+from magus_engines.storage.cache import EngineCache, digest_of, file_digest
+from magus_engines.storage.files import write_whole
+from magus_engines.utils.progress import progress_bar
 from magus_runtime.auxiliary import ocr
+from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.auxiliary.ocr import TextRecognizer
-from magus_runtime.cancellation import check_cancelled
-from magus_runtime.clips import Cue, Streamable
-from magus_runtime.embedding import Embedder
-from magus_runtime.hearing import transcription
-from magus_runtime.hearing.speech import Heard, Whisper
-from magus_runtime.hearing.voice import RATE_HZ, Window
-from magus_runtime.index import ownership, page_index, sampling
+from magus_runtime.auxiliary.speech import transcription
+from magus_runtime.auxiliary.speech.vad import RATE_HZ, Window
+from magus_runtime.auxiliary.speech.whisper import Heard, Whisper
+from magus_runtime.concurrency import check_cancelled
+from magus_runtime.core.priority import Precedence
+from magus_runtime.index import frame_sampling, ownership, page_index
 from magus_runtime.index.frame_index import FrameIndex
 from magus_runtime.index.page_index import PageIndex
+from magus_runtime.index.prefetch import prefetched
 from magus_runtime.index.store import IndexStore
 from magus_runtime.media import Document, MediaPath, open_media
+from magus_runtime.media.clips import Cue, Streamable
 from magus_runtime.media.files import CHANGED, FELL_BACK, open_file, unreadable
-from magus_runtime.precedence import Precedence
-from magus_runtime.prefetch import prefetched
 
 if TYPE_CHECKING:
     from magus_runtime.media.recording import Recording
@@ -165,7 +165,9 @@ class Indexer:
             pass
 
     def _frames_key(self, content: str) -> str:
-        return digest_of("frames", content, self.embedder.digest, self._gap_s, sampling.VERSION)
+        return digest_of(
+            "frames", content, self.embedder.digest, self._gap_s, frame_sampling.VERSION
+        )
 
     def _identify(self, path: MediaPath) -> tuple[str, Callable[[], None]]:
         """The content's digest, and a check between steps that what is kept is of that content."""
@@ -188,7 +190,7 @@ class Indexer:
         return self._cache.notes.digest(Path(path), file_digest), check
 
     def _embed(self, video: Streamable, name: str, folder: Path, check: Callable[[], None]) -> None:
-        num_parts = int(sampling.probe_times(video.duration_s)[-1] // PART_S) + 1
+        num_parts = int(frame_sampling.probe_times(video.duration_s)[-1] // PART_S) + 1
         parts = [folder / f"part{number}.safetensors" for number in range(num_parts)]
         num_done = next((n for n, part in enumerate(parts) if not part.exists()), num_parts)
         if num_done < num_parts:
@@ -209,15 +211,17 @@ class Indexer:
         whole = _joined([safetensors.torch.load(part.read_bytes()) for part in parts])
         write_whole(folder / _FRAMES_FILE, whole)
 
-    def _samples(self, video: Streamable, from_s: float) -> Iterator[sampling.Sample]:
+    def _samples(self, video: Streamable, from_s: float) -> Iterator[frame_sampling.Sample]:
         """Each part is sampled by itself, so that a resumed index equals one built at once."""
-        times_s = sampling.probe_times(video.duration_s, from_s)
+        times_s = frame_sampling.probe_times(video.duration_s, from_s)
         frames = video.stream(times_s, *self.embedder.frame_size(video.width, video.height))
-        for part, run in groupby(sampling.probes(times_s, frames), lambda p: p.time_s // PART_S):
+        for part, run in groupby(
+            frame_sampling.probes(times_s, frames), lambda p: p.time_s // PART_S
+        ):
             if part * PART_S >= from_s:
-                yield from sampling.samples(run, self._gap_s)
+                yield from frame_sampling.samples(run, self._gap_s)
 
-    def _tensors(self, batch: list[sampling.Sample]) -> dict[str, Tensor]:
+    def _tensors(self, batch: list[frame_sampling.Sample]) -> dict[str, Tensor]:
         times_s, frames, cuts_s = zip(*batch, strict=True)
         return {
             "times_s": torch.tensor(times_s, dtype=torch.float64),

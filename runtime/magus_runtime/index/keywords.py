@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from magus_runtime.cancellation import check_cancelled
+from magus_runtime.concurrency import check_cancelled
 
 TOKENIZER = "porter unicode61"
 

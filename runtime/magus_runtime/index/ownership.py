@@ -12,7 +12,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from magus_engines.cache import cache_dir, file_digest
+from magus_engines.storage.cache import cache_dir, file_digest
 from magus_runtime.media import MediaPath
 
 # Stored by a server, or sent inline. By name alone, since the cache may have been moved.

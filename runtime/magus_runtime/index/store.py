@@ -10,9 +10,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from magus_engines.cache import FolderCache, cache_dir, size_of
 from magus_engines.errors import MagusError, first_line, lack_of_room
-from magus_engines.files import exclusively, make_private, write_whole
+from magus_engines.storage.cache import FolderCache, cache_dir, size_of
+from magus_engines.storage.files import exclusively, make_private, write_whole
 from magus_runtime.index.ownership import UNKNOWN_CONTENT, Claims, is_upload, recorded_digest
 from magus_runtime.media import MediaPath
 

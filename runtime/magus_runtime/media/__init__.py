@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from magus_runtime.clips import Audible, Watchable
 from magus_runtime.media.animation import Animation
+from magus_runtime.media.clips import Audible, Watchable
 from magus_runtime.media.document import Document, Tiff, tiff_pages
 from magus_runtime.media.files import Kind, MediaError, MediaPath, open_file
 from magus_runtime.media.picture import Picture, as_displayed, is_animation, open_image

@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageSequence
 
-from magus_runtime.cancellation import check_cancelled
-from magus_runtime.clips import Frames, Samples, checked_rate, frames_from_stream
+from magus_runtime.concurrency import check_cancelled
 from magus_runtime.media import files
+from magus_runtime.media.clips import Frames, Samples, checked_rate, frames_from_stream
 from magus_runtime.media.files import MediaPath, cut_off, unreadable
 from magus_runtime.media.picture import as_displayed, open_image
 

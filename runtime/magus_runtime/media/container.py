@@ -10,7 +10,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from magus_engines.errors import first_line
-from magus_runtime.cancellation import check_cancelled
+from magus_runtime.concurrency import check_cancelled
 from magus_runtime.media import files
 from magus_runtime.media.files import MediaPath, open_file, unreadable
 

@@ -17,8 +17,8 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from magus_engines.errors import first_line
-from magus_runtime.clips import Frames
 from magus_runtime.media import display
+from magus_runtime.media.clips import Frames
 from magus_runtime.media.files import MediaPath
 from magus_runtime.media.packets import VideoPackets, pts_of
 from magus_runtime.media.timeline import Timeline

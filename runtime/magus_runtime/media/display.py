@@ -5,7 +5,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from magus_runtime.clips import Frames
+from magus_runtime.media.clips import Frames
 
 # Code points of ITU-T H.273.
 _BT709, _UNSPECIFIED, _PQ, _HLG = 1, 2, 16, 18

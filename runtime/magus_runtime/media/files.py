@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from magus_engines.errors import InputError
-from magus_runtime.cancellation import check_cancelled
+from magus_runtime.concurrency import check_cancelled
 
 MAX_PIXELS = 120_000_000  # above the 108-megapixel photos of phones
 MAX_FRAME_PIXELS = 36_000_000  # above 8K

@@ -6,7 +6,7 @@ from itertools import chain, groupby
 import av
 import numpy as np
 
-from magus_runtime.clips import Samples
+from magus_runtime.media.clips import Samples
 
 _BLOCK_S = 10  # the channels' weights hold for this long
 _MIN_GAP_S = 0.2  # anything shorter is taken for jitter in the timestamps

@@ -11,8 +11,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from magus_runtime.clips import Cue, Frames, Samples, checked_rate, frames_from_stream
 from magus_runtime.media import files
+from magus_runtime.media.clips import Cue, Frames, Samples, checked_rate, frames_from_stream
 from magus_runtime.media.container import decoded, open_container
 from magus_runtime.media.dali import DaliError, DaliReader
 from magus_runtime.media.display import as_displayed, displayed_size

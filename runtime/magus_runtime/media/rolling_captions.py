@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from magus_runtime.clips import Cue
+from magus_runtime.media.clips import Cue
 
 _TOUCH_S = 0.5
 _FLASH_S = 0.05  # a cue this short only holds the screen while the lines move up

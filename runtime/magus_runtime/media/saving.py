@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from magus_engines.errors import InputError, first_line
-from magus_runtime.clips import Frames, Samples, Sound, Video
+from magus_runtime.media.clips import Frames, Samples, Sound, Video
 from magus_runtime.media.picture import Picture
 
 _SUFFIXES = {"image": ".png", "video": ".mp4", "audio": ".wav"}

@@ -11,9 +11,9 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from magus_engines.errors import InputError
-from magus_runtime.cancellation import check_cancelled
-from magus_runtime.clips import Cue
+from magus_runtime.concurrency import check_cancelled
 from magus_runtime.media import timed_text
+from magus_runtime.media.clips import Cue
 from magus_runtime.media.files import MediaError, MediaPath, open_file, unreadable
 from magus_runtime.media.rolling_captions import unrolled
 

@@ -11,8 +11,8 @@ from functools import partial
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
-from magus_runtime.cancellation import check_cancelled
-from magus_runtime.clips import Cue
+from magus_runtime.concurrency import check_cancelled
+from magus_runtime.media.clips import Cue
 
 _STANDARD_TIME = r"(?:(\d{1,9}):)?([0-5]\d):([0-5]\d)\.(\d{3})(?!\d)"
 _TYPED_TIME = r"(?:(\d{1,9}):)?([0-5]?\d):([0-5]?\d)(?:[,.:](\d{1,9}))?(?![\d:])"

@@ -1,1 +1,0 @@
-"""The models as plain torch modules, written so that they export."""

@@ -1,0 +1,1 @@
+"""What runs a step of the decoder: plain, fused or native."""

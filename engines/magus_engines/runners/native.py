@@ -1,0 +1,41 @@
+"""The native backend's decoder engine."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from magus_engines.backends import load_graph
+from magus_engines.layers.decoder import Decoder, decoder_spec
+from magus_engines.layers.graph_spec import GraphSpec
+from magus_engines.layers.native_decoder import NativeDecoderLayers
+from magus_engines.layers.weight_loader import Weights
+from magus_engines.runners.base import DecoderEngine
+from magus_engines.runners.grouping import Grouper
+from magus_engines.runners.step import Step
+from magus_engines.storage.cache import EngineCache
+
+
+def _module(weights: Weights) -> nn.Module:
+    """On torch, it is what a build is checked against."""
+    return (NativeDecoderLayers if weights.placement.backend == "native" else Decoder)(weights)
+
+
+def native_decoder_spec(weights: Weights) -> GraphSpec:
+    """Its kernels take any size of pool and of step."""
+    return replace(decoder_spec(weights, pool_tokens=1, step_tokens=1), module=_module)
+
+
+class NativeDecoder(DecoderEngine):
+    def __init__(
+        self, weights: Weights, pool_tokens: int, cache: EngineCache, resources: ExitStack
+    ) -> None:
+        layers = load_graph(native_decoder_spec(weights), cache, resources)
+        assert isinstance(layers, NativeDecoderLayers)
+        super().__init__(weights, pool_tokens)
+        self._layers, self._grouper = layers, Grouper(pool_tokens)
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> Tensor:
+        return self._layers.run(step, self._grouper.groups(step), self._pool)

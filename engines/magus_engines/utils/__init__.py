@@ -1,0 +1,1 @@
+"""Helpers around torch and the model libraries."""

@@ -1,0 +1,35 @@
+"""Loading the models that Transformers and diffusers define."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from magus_engines.errors import MagusError, ModelError, first_line, lack_of_room
+from magus_engines.utils.thread_isolation import patching_lock
+
+
+@contextmanager
+def loading(name: str, setting: str) -> Iterator[None]:
+    """One thread at a time. A failure names the model and the profile's key for it."""
+    with patching_lock, explained(name, setting):
+        yield
+
+
+@contextmanager
+def explained(name: str, setting: str) -> Iterator[None]:
+    if Path(name).is_absolute() and not Path(name).exists():  # or the hub would be asked for it
+        raise ModelError(
+            f"cannot load {name} (there is no such folder); "
+            f"check {setting} in the profile, or export the bundle with that model"
+        )
+    try:
+        yield
+    except MagusError:
+        raise
+    except Exception as error:  # the libraries' errors share no other base
+        if cause := lack_of_room(error):
+            raise MagusError(f"cannot store {name}: {cause}; free some space") from error
+        raise ModelError(
+            f"cannot load {name} ({first_line(error)[:200]}); "
+            f"check {setting} in the profile, and for a hub model your access to the hub"
+        ) from error

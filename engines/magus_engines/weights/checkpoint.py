@@ -1,0 +1,226 @@
+"""A Hugging Face checkpoint, from the hub or a folder, read as it is."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from magus_engines.errors import ModelError, first_line
+from magus_engines.layers.config import ModelConfig
+from magus_engines.models.clip_config import ClipConfig
+from magus_engines.storage.cache import EngineCache, digest_of
+
+_INDEX_FILE = "model.safetensors.index.json"
+_HUB_FILES = ["*.json", "*.jinja"]
+_PROMPTING_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "generation_config.json"),
+)
+_HUB_SUBFOLDERS = ["*/*"]  # exports and other formats of the same weights
+
+
+class _Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+
+
+class CheckpointFiles:
+    """A subclass reads the configuration, and so refuses other architectures."""
+
+    setting: ClassVar[str]  # the profile's key that names it
+    weight_root = ""  # only the weights under this prefix are used, and they are named without it
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+        self._is_outline = False
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """A folder, or a hub model. One that is already downloaded needs no network."""
+        if (checkpoint := cls.local(name)) is not None:
+            return checkpoint
+        shards = [path.name for path in cls.outline(name)._weight_files]
+        return cls(name, _snapshot(name, cls.setting, _HUB_FILES + shards))
+
+    @classmethod
+    def outline(cls, name: str) -> Self:
+        """Enough to refuse a model before its gigabytes: its configuration and tensors' shapes."""
+        if (checkpoint := cls.local(name)) is None:
+            checkpoint = cls(name, _snapshot(name, cls.setting, ["config.json", _INDEX_FILE]))
+            checkpoint._is_outline = True
+        return checkpoint
+
+    @classmethod
+    def local(cls, name: str) -> Self | None:
+        """The checkpoint, if opening it would download nothing."""
+        if (folder := Path(os.path.expanduser(name))).is_dir():
+            return cls(name, folder)
+        with suppress(ModelError):
+            checkpoint = cls(name, _snapshot(name, cls.setting, _HUB_FILES, local_files_only=True))
+            needed = [checkpoint.folder / "tokenizer.json", *checkpoint._weight_files]
+            if all(path.exists() for path in needed):  # the download was not cut short
+                return checkpoint
+        return None
+
+    @property
+    def file_names(self) -> list[str]:
+        """Of all that magus reads."""
+        weights = [str(path.relative_to(self.folder)) for path in self._weight_files]
+        return [*filter(self.has, ("config.json", _INDEX_FILE, *_PROMPTING_FILES)), *weights]
+
+    def has(self, file_name: str) -> bool:
+        return (self.folder / file_name).exists()
+
+    def text(self, file_name: str) -> str:
+        try:
+            return (self.folder / file_name).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise self.damaged(file_name, error) from error
+
+    def json(self, file_name: str) -> dict[str, Any]:
+        try:
+            return json.loads(self.text(file_name))
+        except json.JSONDecodeError as error:
+            raise self.damaged(file_name, error) from error
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str) -> Tensor:
+        """Memory-mapped: only the pages that are read take up memory."""
+        with safe_open(self._stored(name).path, framework="pt") as file:
+            return file.get_tensor(self.weight_root + name)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored(name).shape
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all that `tensor` offers, read from the files' headers alone."""
+        return {name: stored.shape for name, stored in self._tensors.items()}
+
+    def digest(self, cache: EngineCache) -> str:
+        """Of the configuration and the content of the weights in use, wherever they lie."""
+        if cache.bundled and self.folder in cache.bundled.digests:
+            return cache.bundled.digests[self.folder]
+        weights = [self._remembered_digest(path, cache) for path in self._weight_files]
+        return digest_of(self.json("config.json"), weights)
+
+    def prompting_digest(self) -> str:
+        """Of the files that decide how text and media become the model's input."""
+        return digest_of({name: self.text(name) for name in _PROMPTING_FILES if self.has(name)})
+
+    @cached_property
+    def _weight_files(self) -> list[Path]:
+        if not self.has(_INDEX_FILE):
+            return [self.folder / "model.safetensors"]
+        files = self.json(_INDEX_FILE)["weight_map"].items()
+        in_use = {file for name, file in files if name.startswith(self.weight_root)}
+        return [self.folder / file for file in sorted(in_use)]
+
+    @cached_property
+    def _tensors(self) -> dict[str, _Stored]:
+        root, found = self.weight_root, {}
+        for path in self._weight_files:
+            for name, shape in self._shapes_in(path).items():
+                if name.startswith(root):
+                    found[name.removeprefix(root)] = _Stored(path, shape)
+        return found
+
+    def _shapes_in(self, path: Path) -> dict[str, tuple[int, ...]]:
+        if self._is_outline:
+            with _fetching(self.name, self.setting):
+                return hub_shapes(self.name, path.name)
+        try:
+            return file_shapes(path)
+        except (OSError, SafetensorError) as error:
+            raise self.damaged(path.name, error) from error
+
+    def _stored(self, name: str) -> _Stored:
+        if not self.has_tensor(name):
+            raise ModelError(f"model {self.name} lacks the weight {name}; use a whole checkpoint")
+        return self._tensors[name]
+
+    def _remembered_digest(self, path: Path, cache: EngineCache) -> str:
+        names = sorted(name for name, stored in self._tensors.items() if stored.path == path)
+
+        def digest(_: Path) -> str:
+            return digest_of({name: tensor_digest(self.tensor(name)).hex() for name in names})
+
+        return cache.notes.digest(path, digest, names)
+
+    def damaged(self, file_name: str, error: Exception) -> ModelError:
+        cause = "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)
+        return ModelError(
+            f"cannot read {file_name} of model {self.name}: {cause}; "
+            f"put a whole Hugging Face checkpoint with safetensors weights in {self.folder}"
+        )
+
+
+class Checkpoint(CheckpointFiles):
+    setting = "model.name"
+
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(name, folder)
+        self.config = ModelConfig.parse(name, self.json("config.json"))
+        self.weight_root = self.config.weight_root
+
+
+class ClipCheckpoint(CheckpointFiles):
+    setting = "long_video.retrieval"
+
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(name, folder)
+        self.config = ClipConfig.parse(name, self.json("config.json"))
+
+
+def file_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    with safe_open(path, framework="pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+
+
+def hub_shapes(model: str, file_name: str) -> dict[str, tuple[int, ...]]:
+    """Fetches only the safetensors file's header."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    tensors = parse_safetensors_file_metadata(model, file_name).tensors
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _snapshot(name: str, setting: str, patterns: list[str], local_files_only: bool = False) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _fetching(name, setting):
+        folder = snapshot_download(
+            name,
+            allow_patterns=patterns,
+            ignore_patterns=_HUB_SUBFOLDERS,
+            local_files_only=local_files_only,
+        )
+    return Path(folder)
+
+
+@contextmanager
+def _fetching(name: str, setting: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's errors and its HTTP client's share no other base
+        raise ModelError(
+            f"model {name!r} is not a folder and could not be fetched from the Hugging Face hub "
+            f"({first_line(error)}); check {setting} in the profile, and your access to the hub"
+        ) from error
+
+
+def tensor_digest(tensor: Tensor, *context: object) -> bytes:
+    """SHA-256 of a host tensor's type, shape and content, and of some JSON values."""
+    digest = hashlib.sha256(digest_of(str(tensor.dtype), tensor.shape, context).encode())
+    digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()

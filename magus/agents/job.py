@@ -1,0 +1,322 @@
+"""One request from plan to reply: the paper's Cognition, then its Deliberation."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from magus.agents import cognition
+from magus.agents.action_registry import Catalogue
+from magus.agents.cognition import Plan
+from magus.agents.generation.prompt_writing import describe_goal
+from magus.agents.generation.search import Effort, Generation, Goal
+from magus.agents.reasoning.answering import Answering
+from magus.agents.reasoning.default_search import DefaultSearch
+from magus.agents.reasoning.expert_search import Reasoning
+from magus.agents.symphony import Symphony
+from magus.pipeline import trace_page
+from magus.pipeline.media_generator import Confirm, Studio
+from magus.pipeline.outputs import Outputs
+from magus.pipeline.question import Question
+from magus.pipeline.recording import Footage
+from magus.pipeline.step_inputs import Scene, Searched
+from magus.pipeline.trace import Journal, current_step
+from magus.profile import SearchSettings
+from magus.result import Artifact, Evidence, Node, PlanStep, Result, Trace, Usage
+from magus.tasks import cancel_all
+from magus_engines.errors import InputError, first_line
+from magus_runtime.concurrency import in_thread
+from magus_runtime.llm.local import LocalModel, Request
+from magus_runtime.media import Picture
+from magus_runtime.media.layout import Box
+
+
+class Order(NamedTuple):
+    text: str
+    choices: list[str] | None
+    kinds: list[str]  # of its files
+    outputs: Outputs
+    infers_yes_no: bool = True  # whether "Is it red?" gets no more than a yes or a no
+
+    def question(self, text: str) -> Question:
+        return Question.parse(text, self.choices, self.infers_yes_no)
+
+
+class _Delivery(NamedTuple):
+    searched: Searched
+    artifact: Artifact | None = None
+    goal: str = ""  # what the artifact was to be
+
+    @property
+    def best(self) -> Node:
+        return self.searched.nodes[self.searched.best]
+
+
+def usage_of(request: Request, journal: Journal) -> Usage:
+    account = request.account
+    return Usage(
+        calls=account.calls,
+        prompt_tokens=account.prompt_tokens,
+        cached_tokens=account.cached_tokens,
+        generated_tokens=account.generated_tokens,
+        seconds=journal.elapsed_s,
+        backends=request.backends | journal.backends,
+    )
+
+
+@dataclass
+class Job:
+    """A request whose files are read and whose model is loaded."""
+
+    model: LocalModel
+    studio: Studio
+    symphony: Symphony | None  # if a recording is long
+    journal: Journal
+    catalogue: Catalogue
+    settings: SearchSettings
+    order: Order
+    scene: Scene
+    confirm: Confirm | None = None  # asked before a step passes a limit
+    on_saved: Callable[[Path], object] = lambda path: None
+    effort: Effort = "searched"
+    is_bare: bool = False  # the text is a generator's prompt and no request, so it gets no reply
+    streams: bool = False  # whether a reply that is final as it is written is announced in tokens
+    request: Request = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.request = self.model.request()
+
+    async def run(self) -> Result:
+        plan = await self._plan()
+        self.journal.listener("plan", asdict(plan))
+        deliveries = {} if self.settings.plan_only else await self._deliberate(plan.steps)
+        text, confidence = await self._reply(plan, deliveries)
+
+        nodes: list[Node] = []
+        for step, (searched, _, _) in deliveries.items():
+            first = len(nodes)
+            for node in searched.nodes:
+                parent = None if node.parent is None else first + node.parent
+                nodes.append(replace(node, step=step, parent=parent))
+        stops = [
+            deliveries[step].searched.stop if step in deliveries else "skipped"
+            for step in range(len(plan.steps))
+        ]
+        if "deadline" in stops:
+            self.journal.warn("the deadline ended the search; this is the best found by then")
+        result = Result(
+            text=text,
+            confidence=confidence,
+            plan=plan.steps,
+            artifacts=[d.artifact for d in deliveries.values() if d.artifact],
+            evidence=[e for delivery in deliveries.values() for e in delivery.searched.evidence],
+            warnings=self.journal.warnings,
+            trace=Trace(plan.intent, nodes, stops),
+            usage=usage_of(self.request, self.journal),
+        )
+        if path := self.order.outputs.trace:
+            searches = {step: delivery.searched for step, delivery in deliveries.items()}
+            try:
+                page = await asyncio.to_thread(
+                    trace_page.render,
+                    *(self.order.text, result, searches, self.journal.spans, self.scene),
+                )
+                path.write_text(page, "utf-8")
+            except OSError as error:  # no reason to lose the result
+                result.warnings.append(f"cannot write the trace {path}: {error.strerror}")
+        return result
+
+    async def _plan(self) -> Plan:
+        text, choices, kinds = self.order.text, self.order.choices, self.order.kinds
+        if (task := self.settings.task) in ("answer", "long-video"):
+            return cognition.plain_plan(text, kinds)
+        if task != "auto":
+            return Plan(text, [PlanStep("generate", task, text, [])])
+        with self.journal.timing("planning"):
+            return await cognition.make_plan(
+                self.request,
+                text,
+                kinds,
+                self.scene.parts,
+                is_closed=bool(choices),
+                max_revisions=self.settings.plan_revisions,
+                system=[message for message in self.scene.history if message.role == "system"],
+                warn=self.journal.warn,
+            )
+
+    async def _deliberate(self, steps: list[PlanStep]) -> dict[int, _Delivery]:
+        """Runs each step as soon as those that it uses have ended. A step fails alone."""
+        errors: dict[int, Exception] = {}
+        max_samples: dict[int, float] = {}
+        for index, step in enumerate(steps):  # first, so that no one waits to be asked
+            if step.task == "generate":
+                try:
+                    self.order.outputs.require_folder()
+                    max_samples[index] = await self.studio.admit(step.modality, self.confirm)
+                except Exception as error:
+                    errors[index] = error
+
+        if self.symphony and any(step.task == "understand" for step in steps):
+            await self.symphony.index(self.scene.footage)
+
+        expires_at = None
+        if (deadline_s := self.settings.deadline) is not None:
+            expires_at = asyncio.get_running_loop().time() + deadline_s - self.journal.elapsed_s
+        deliveries: dict[int, _Delivery] = {}
+
+        async def carry_out(index: int, step: PlanStep) -> None:
+            current_step.set(index)
+            if awaited := [tasks[used] for used in step.uses if used in tasks]:
+                await asyncio.wait(awaited)
+            try:
+                scene = await self._scene_with(
+                    [deliveries[i] for i in step.uses if i in deliveries]
+                )
+                deliveries[index] = await (
+                    self._generate(step, scene, max_samples[index], expires_at)
+                    if step.task == "generate"
+                    else self._understand(step, scene, expires_at, self.streams and len(steps) == 1)
+                )
+                for evidence in deliveries[index].searched.evidence:
+                    self.journal.announce("evidence", asdict(evidence))
+            except Exception as error:
+                errors[index] = error
+
+        tasks = {
+            index: asyncio.create_task(carry_out(index, step))
+            for index, step in enumerate(steps)
+            if index not in errors
+        }
+        try:
+            await asyncio.gather(*tasks.values())
+        finally:
+            await cancel_all(tasks.values())
+
+        for index, cause in sorted(errors.items()):
+            is_answer = steps[index].task == "understand"
+            if not deliveries or (is_answer and self.order.choices):
+                if isinstance(cause, InputError) and not is_answer and self.settings.task == "auto":
+                    raise type(cause)(f"{cause} (for text alone, use the task answer)") from cause
+                raise cause
+            what = "answer" if is_answer else steps[index].modality
+            self.journal.warn(f"the {what} was skipped: {first_line(cause)}")
+        return dict(sorted(deliveries.items()))
+
+    async def _scene_with(self, used: list[_Delivery]) -> Scene:
+        scene = self.scene
+        for delivery in used:
+            result = Scene(texts=[delivery.goal or delivery.best.text])
+            if delivery.artifact:
+                (media,) = delivery.searched.media[delivery.searched.best]
+                percept = await self.studio.perceive(media, len(scene.paths) + len(used))
+                picture = media if isinstance(media, Picture) else None
+                result = replace(result, kinds=percept.kinds, parts=percept.parts, picture=picture)
+            scene = scene.followed_by(result)
+        return scene
+
+    async def _understand(
+        self, step: PlanStep, scene: Scene, expires_at: float | None, streams: bool
+    ) -> _Delivery:
+        question = self.order.question(step.instruction)
+        scene = await self._glancing_at(scene, [f for f in scene.footage if not f.is_indexed])
+        if self.symphony and any(recording.is_indexed for recording in scene.footage):
+            return _Delivery(
+                await self.symphony.answer(
+                    self.request,
+                    self.settings,
+                    step.instruction,
+                    self.order.choices,
+                    list(question.options.values()),
+                    scene,
+                    expires_at,
+                )
+            )
+        actions, warnings = self.catalogue.for_reasoning(scene.kinds, self.settings)
+        self.journal.warn(*warnings)
+        answering = Answering(self.request, self.journal, self.settings, question, scene)
+        if self.catalogue.takes_advice(scene.kinds, self.settings):
+            searched = await Reasoning(answering, self.studio, actions).run(expires_at)
+        else:
+            search = DefaultSearch(answering, self.studio.perception)
+            searched = await search.run(expires_at, streams)
+        score = searched.nodes[searched.best].score or 0.0
+        evidence = [
+            Evidence(recording.name, 0.0, recording.duration_s, score, "taken as a whole")
+            for recording in scene.footage
+        ]
+        pages = searched.evidence or [
+            Evidence(page.file, 0.0, 0.0, score, "taken as a whole", page.number, [*Box()])
+            for page in scene.pages
+            if page.lines is not None
+        ]
+        return _Delivery(searched._replace(evidence=[*pages, *evidence]))
+
+    async def _glancing_at(self, scene: Scene, footage: list[Footage]) -> Scene:
+        """With the long ones among these perceived as if they were short."""
+        for recording in (recording for recording in footage if recording.is_long):
+            percept = await in_thread(recording.perceive, self.studio.perception, len(scene.paths))
+            self.journal.backends |= percept.backends
+            self.journal.warn_of(recording.path, percept.warnings)
+            scene = scene.followed_by(Scene(kinds=percept.kinds, parts=percept.parts))
+        return scene
+
+    async def _generate(
+        self, step: PlanStep, scene: Scene, max_samples: float, expires_at: float | None
+    ) -> _Delivery:
+        modality, scene = step.modality, await self._glancing_at(scene, scene.footage)
+        description = step.instruction
+        if not self.is_bare:
+            with self.journal.timing(f"{modality}: prompts"):
+                description = await describe_goal(
+                    self.request.playing("prompter"),
+                    modality,
+                    step.instruction,
+                    self.order.text,
+                    scene.parts,
+                    scene.texts,
+                )
+        reference = None if modality == "audio" else await scene.reference()
+        goal = Goal(modality, description, reference, max_samples, self.effort)
+        experts = self.catalogue.for_generation(modality, self.settings)
+        search = Generation(self.request, self.studio, self.journal, self.settings, goal, experts)
+        try:
+            searched = await search.run(expires_at)
+        except asyncio.CancelledError:
+            if search.best_so_far:
+                self.on_saved(
+                    self.order.outputs.save(search.best_so_far.content.media, description)
+                )
+            raise
+        best = searched.nodes[searched.best]
+        path = self.order.outputs.save(searched.media[searched.best][0], description)
+        self.on_saved(path)
+        return _Delivery(
+            searched, Artifact(modality, str(path), best.text, best.score), description
+        )
+
+    async def _reply(
+        self, plan: Plan, deliveries: dict[int, _Delivery]
+    ) -> tuple[str, float | None]:
+        """The text, and the answer's confidence, or without an answer the files' lowest score."""
+        made = [delivery.artifact for delivery in deliveries.values() if delivery.artifact]
+        scores = [artifact.score for artifact in made if artifact.score is not None]
+        answer, confidence, is_closed = None, min(scores, default=None), False
+        for step, delivery in deliveries.items():
+            if not delivery.artifact:
+                answer, confidence = delivery.best.text, delivery.best.score
+                is_closed = bool(self.order.question(plan.steps[step].instruction).options)
+                if confidence is not None and confidence < (threshold := self.settings.threshold):
+                    shown = math.floor(100 * confidence) / 100  # never up to the threshold
+                    self.journal.warn(
+                        f"the answer may be wrong: its confidence, {shown:.2f}, is below the "
+                        f"threshold of {threshold:g}"
+                    )
+        if is_closed or self.is_bare or not made:
+            return answer or "", confidence
+        with self.journal.timing("speaking"):
+            goals = {d.artifact.modality: d.goal for d in deliveries.values() if d.artifact}
+            speaker, max_tokens = self.request.playing("speaker"), self.settings.advice_tokens
+            text = await cognition.speak(speaker, answer, goals, max_tokens, self.journal.warn)
+        return text, confidence

@@ -1,0 +1,60 @@
+"""Whether frames show a subject: what the grader and the critic both ask."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from magus.agents.replies import pick
+from magus.agents.symphony import prompts
+from magus.agents.symphony.context import Inquiry, Moment
+from magus.pipeline.question import Question
+from magus.tasks import together
+from magus_runtime.llm.client import Role
+from magus_runtime.llm.messages import Part
+
+# Set on bench/labels/events_tuning.jsonl. Alone, the model and CLIP each see things that are not
+# there, but seldom the same ones.
+_CLIP_WEIGHT, _BAR_LOG_ODDS = 0.3, 1.5
+_GRADE_LOG_ODDS = (-1, 0.5, 2)
+
+
+async def sighting(
+    inquiry: Inquiry, role: Role, parts: Sequence[Part], subject: str
+) -> float | None:
+    """The model's log odds, or None if it gives no verdict."""
+    menu = Question.lettered(prompts.NAMING, [subject, prompts.OTHER], "AB")
+    naming = inquiry.prompt(parts, menu.text, menu.answer_format, start=menu.reply_start)
+    asking = inquiry.prompt(parts, prompts.SIGHTING.format(subject))
+    model = inquiry.model.playing(role)
+    probes = pick(model, asking, ["yes", "no"]), pick(model, naming, "AB")
+    odds = [log_odds(beliefs[0]) for beliefs in await together(probes) if beliefs]
+    return fmean(odds) if odds else None
+
+
+def grade_of(odds: float) -> int:
+    """The paper's scale, from 1 (irrelevant) to 4 (plainly there)."""
+    return 1 + sum(odds > bar for bar in _GRADE_LOG_ODDS)
+
+
+async def supports(
+    inquiry: Inquiry, role: Role, moments: Sequence[Moment], num_frames: int
+) -> list[float | None]:
+    """For each, the belief that it shows its subject. It is 1 for one picked by its time."""
+
+    async def support(moment: Moment) -> float | None:
+        if not moment.subject:
+            return 1.0
+        (parts,) = await inquiry.show_each([moment], num_frames)
+        odds = await sighting(inquiry, role, parts, moment.subject) if parts else 0
+        return None if odds is None else belief_from(odds + _CLIP_WEIGHT * moment.odds)
+
+    return await together(support(moment.anchor or moment) for moment in moments)
+
+
+def belief_from(odds: float) -> float:
+    """Above a half if the log odds of a model and of retrieval together clear the bar."""
+    return (1 + math.tanh((odds - _BAR_LOG_ODDS) / 2)) / 2
+
+
+def log_odds(probability: float) -> float:
+    return math.log((probability + 1e-4) / (1 - probability + 1e-4))

@@ -1,0 +1,220 @@
+"""The Planning agent: the action loop over Grounding, Visual Perception and Caption."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from magus.agents.replies import labelled, labelling, pick
+from magus.agents.symphony import prompts, visual_perception
+from magus.agents.symphony.action_priors import Leanings, leanings
+from magus.agents.symphony.caption import Caption
+from magus.agents.symphony.context import Finding, Inquiry, Moment
+from magus.agents.symphony.grounding import Grounding
+from magus.agents.symphony.reflection import Verdict, reflect
+from magus.pipeline.step_inputs import Searched
+from magus.result import Evidence, Node
+from magus.tasks import at_once
+from magus_runtime.auxiliary.embedding import Embedder
+from magus_runtime.concurrency import in_thread
+
+# Each action as the history has it.
+_DONE = {
+    "search": "searched",
+    "look": "looked",
+    "compare": "compared",
+    "overview": "skimmed",
+    "listen": "listened",
+    "answer": "doubted",
+}
+_MAX_REPEATS = 4
+
+
+class _Proposal(NamedTuple):
+    actions: list[str]
+    finding: Finding
+    verdict: Verdict
+
+    @property
+    def score(self) -> float:
+        confidence = self.finding.confidence
+        return self.verdict.support if confidence is None else confidence
+
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        """Among mere guesses the first is the best, since retrieval ranked it so."""
+        _, critique, absence = self.verdict
+        return not critique, not absence, 0 if absence else self.verdict.support * self.score
+
+
+class Planning:
+    def __init__(self, inquiry: Inquiry, embedder: Embedder) -> None:
+        self._inquiry = inquiry
+        self._grounding, self._caption = Grounding(inquiry, embedder), Caption(inquiry)
+        self._first: Leanings = {}
+        self._later: Leanings = {}
+        self._history: list[str] = []
+        self._leads: list[Moment] = []  # found and not yet looked at, the best first
+        self._finding: Finding | None = None  # the newest, until it is proposed
+        self._proposals: list[_Proposal] = []
+
+    async def run(self) -> Searched:
+        """One answer is always finished and judged, even past a limit or the deadline."""
+        inquiry = self._inquiry
+        is_in_transcript = await in_thread(self._caption.has_question_words)
+        self._first, self._later = leanings(inquiry.form, is_in_transcript, inquiry.is_instant)
+        stop = await self._round()
+        try:
+            async with asyncio.timeout_at(inquiry.expires_at) as deadline:
+                while stop is None:
+                    stop = await self._round()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            stop = "deadline"
+        return self._conclude(stop)
+
+    async def _round(self) -> str | None:
+        """Acts until there is an answer for the critic. Gives any reason to stop."""
+        inquiry, first = self._inquiry, len(self._history)
+        while (action := await self._next_action()) not in ("answer", None):
+            with inquiry.journal.timing(f"long video: {action}"):
+                await self._act(action)
+            self._history.append(action)
+        if (finding := self._finding) is None:
+            return self._limit or "exhausted"
+
+        with inquiry.journal.timing("long video: reflection"):
+            verdict = await reflect(inquiry, finding)
+        self._proposals.append(_Proposal(self._history[first:], finding, verdict))
+        index = len(self._proposals) - 1
+        inquiry.journal.announce("node", {"id": index} | asdict(self._node(index)))
+        self._finding, self._leads = None, [lead for lead in self._leads if not lead.is_heard]
+        if verdict.critique is None:
+            passed = "accepted" if inquiry.has("reflection") else "unjudged"
+            return "deadline" if inquiry.is_late else passed
+        stop = self._limit
+        self._history.append("answer")
+        return stop or ("doubted" if len(self._proposals) > inquiry.settings.reflections else None)
+
+    @property
+    def _limit(self) -> str | None:
+        num_actions = len(self._history) - self._history.count("answer")
+        if self._inquiry.is_late:
+            return "deadline"
+        return "limit" if num_actions >= self._inquiry.settings.max_actions else None
+
+    def _offered(self) -> list[str]:
+        inquiry, history = self._inquiry, self._history
+        if self._limit and (self._finding or self._proposals):
+            return ["answer"]
+        last = history[-1] if history else None
+        has_frames = any(f.frames for f in inquiry.footage) and inquiry.stills.num_left > 0
+        can_see = has_frames and inquiry.can_see
+        if last == "search" and self._leads:
+            return ["look"]
+        is_new = not self._finding  # no answer waits for the critic
+        can_ground = inquiry.has("grounding")
+        offers = {
+            "answer": not is_new,
+            "look": bool(self._leads) and can_see and last != "look",
+            "search": is_new and can_ground and self._grounding.can_search,
+            "listen": is_new and self._caption.has_words and "listen" not in history,
+            "compare": not history and can_ground and can_see,
+            "overview": not history or not (self._finding or self._proposals or self._leads),
+        }
+        if last in ("compare", "overview"):
+            return ["answer"] if self._finding else ["overview"]
+        if {"compare", "overview"} & set(history) and max(self._first.values()) > 0:
+            offers["search"] = False  # the question is not about one scene
+        return [action for action, is_offered in offers.items() if is_offered]
+
+    async def _next_action(self) -> str | None:
+        offered = self._offered()
+        if len(offered) < 2:
+            return next(iter(offered), None)
+        done = [_DONE[action] for action in self._history]
+        examples = [(_state(q, steps), action) for q, steps, action in prompts.PLANNER_EXAMPLES]
+        prompt = labelling(prompts.PLANNER, labelled(examples), _state(self._inquiry.text, done))
+        with self._inquiry.journal.timing("long video: planning"):
+            beliefs = await pick(self._inquiry.model.playing("planning"), prompt, offered)
+        beliefs = beliefs or [1.0] * len(offered)
+        priors = self._later if done else self._first
+        odds = [
+            math.log(p + 1e-4) + priors.get(a, 0) for p, a in zip(beliefs, offered, strict=True)
+        ]
+        return offered[odds.index(max(odds))]
+
+    async def _act(self, action: str) -> None:
+        inquiry, grounding, finding = self._inquiry, self._grounding, None
+        if action == "search":
+            doubted = [moment for p in self._proposals for moment in p.finding.moments]
+            self._leads = await grounding.search(doubted)
+        elif action == "look":
+            finding = await visual_perception.inspect(inquiry, self._leads.pop(0))
+        elif action == "compare":
+            if moments := await grounding.locate_each():
+                finding = await visual_perception.compare(inquiry, moments)
+        elif action == "listen":
+            finding = await self._caption.listen()
+            self._leads[:0] = [m for m in finding.moments[:1] if m.is_heard and m.footage.frames]
+        else:
+            (seen, frames), (heard, words, notes) = await at_once(
+                visual_perception.survey(inquiry), self._caption.digest()
+            )
+            parts = [*frames, *words]
+            finding = Finding(
+                *await inquiry.answer("perception" if frames else "caption", parts),
+                seen + heard,
+                parts,
+                notes,
+            )
+        if finding:
+            self._finding = replace(finding, notes=grounding.notes | finding.notes)
+            grounding.notes = {}
+
+    def _node(self, index: int) -> Node:
+        actions, finding, verdict = proposal = self._proposals[index]
+        notes = finding.notes | {"evidence": ", ".join(moment.range for moment in finding.moments)}
+        score = finding.confidence
+        if self._inquiry.has("reflection"):
+            notes["reflection"], score = verdict.critique or "credible", proposal.score
+        score = score if self._inquiry.is_scored else None
+        return Node(0, actions, index - 1 if index else None, score, finding.text, notes)
+
+    def _conclude(self, stop: str) -> Searched:
+        inquiry, nodes = self._inquiry, list(map(self._node, range(len(self._proposals))))
+        best = max(self._proposals, key=lambda proposal: proposal.rank)
+        index, (_, finding, verdict) = self._proposals.index(best), best
+        evidence = _evidence(finding, verdict)
+
+        if (absence := verdict.absence) and stop not in ("deadline", "limit"):
+            stop = "absent"
+            means_no = inquiry.is_yes_or_no and not inquiry.form.is_negated
+            if inquiry.options:
+                inquiry.journal.warn(absence if means_no else f"{absence}; this is a guess")
+            if means_no or not inquiry.options:
+                text = inquiry.options.get("no") or f"{absence[0].upper()}{absence[1:]}."
+                belief = 1 - max(proposal.verdict.support for proposal in self._proposals)
+                nodes.append(Node(0, ["answer"], len(nodes) - 1, belief, text, {}))
+                index, evidence = len(nodes) - 1, []
+        elif verdict.critique:
+            inquiry.journal.warn(f"this is the best answer found, but {verdict.critique}")
+        if stop == "limit":
+            inquiry.journal.warn("long_video.max_actions ended the search")
+        return Searched(nodes, [[] for _ in nodes], index, stop, evidence)
+
+
+def _state(question: str, done: Sequence[str]) -> str:
+    return question if not done else f"{question} ({', '.join(done)})"
+
+
+def _evidence(finding: Finding, verdict: Verdict) -> list[Evidence]:
+    """What the critic saw, the best first, and then what only retrieval vouches for."""
+    pairs = sorted(zip(verdict.supports, finding.moments, strict=True), key=lambda pair: -pair[0])
+    others = [
+        m for _, moment in pairs for m in (moment.anchor, *moment.repeats[:_MAX_REPEATS]) if m
+    ]
+    seen = [moment.evidence(support) for support, moment in pairs]
+    return seen + [moment.evidence(verdict.support / 2) for moment in others]

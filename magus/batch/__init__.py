@@ -1,0 +1,1 @@
+"""`magus batch`: many questions at once, resumable."""

@@ -1,0 +1,1 @@
+"""The `magus` command, with a file for each of its commands."""

@@ -1,0 +1,165 @@
+"""From a request's files and earlier turns to what the model is shown."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar, cast
+
+from magus.pipeline.documents import DocumentReader
+from magus.pipeline.pages import Page
+from magus.pipeline.perception import Percept, ReadingLimits
+from magus.pipeline.recording import Footage
+from magus.pipeline.step_inputs import Scene
+from magus.profile import Profile
+from magus_runtime.llm.messages import Message, Part
+from magus_runtime.media import Document, MediaPath, Picture, count_pixels, media_kind, open_media
+from magus_runtime.media.files import CHANGED, unreadable
+from magus_runtime.media.subtitles import EncodingError
+from magus_runtime.multimodal.fine_print import SQUEEZED, is_squeezed
+
+# Larger photos are decoded one at a time, since a few from a phone would outweigh the model, and on
+# one thread, since malloc keeps what each thread has freed.
+_LARGE_PIXELS = 4_000_000
+_large_photos = ThreadPoolExecutor(1)
+_CLOSER_PIXELS = 24e6  # the most that is kept of a picture while it is looked at again
+_LARGE_SUBTITLE_BYTES = 2**20
+_NUM_EARLIER_TEXTS = 3  # of a conversation, in which a generator's "it" is looked for
+
+T = TypeVar("T")
+# A picture is shown once as it is, or noted for a closer look, or shown in tiles from the start.
+Detail = Literal["plain", "noted", "tiled"]
+
+
+class Turn(NamedTuple):
+    role: Literal["system", "user", "assistant"]
+    parts: Sequence[str | Path]  # text and files
+
+
+def files_of(turns: Sequence[Turn]) -> list[Path]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, Path)]
+
+
+def probe(path: Path, profile: Profile) -> tuple[str, bool]:
+    """Its kind, and whether it is long enough to be indexed. It blocks."""
+    if (kind := media_kind(path)) == "subtitles":
+        if path.stat().st_size > _LARGE_SUBTITLE_BYTES:
+            return kind, True
+        with suppress(EncodingError):  # a question can still name it
+            open_media(path)
+        return kind, False
+    source = _in_turn(open_media, path)
+    if isinstance(source, Document):
+        _as_a_large_photo(source.page, 1)  # only decoding tells that it is damaged
+        return kind, source.num_pages > ReadingLimits(**profile.reading.model_dump()).max_pages_read
+    return kind, getattr(source, "duration_s", 0) > profile.long_video.over_s
+
+
+def questions_of(turns: Sequence[Turn]) -> list[str]:
+    asked = (parts for role, parts in turns if role == "user")
+    return [" ".join(part for part in parts if isinstance(part, str)) for parts in asked]
+
+
+class Perceived(NamedTuple):
+    percepts: dict[Path, Percept]
+    pages: list[Page]
+
+
+def perceive(
+    paths: Sequence[MediaPath],
+    kinds: Sequence[str],
+    footage: Sequence[Footage],
+    reader: DocumentReader,
+    questions: Sequence[str],
+    detail: Detail,
+) -> Perceived:
+    """All but the long recordings. It blocks."""
+    short = {recording.path: recording for recording in footage if not recording.is_long}
+    perception, journal, perceived = reader.perception, reader.journal, Perceived({}, [])
+
+    def see(path: MediaPath) -> Percept:
+        picture = _picture(path)
+        media = perception.prepare(picture, len(paths))
+        if detail == "tiled" and (tiles := perception.tiles(picture, media, len(paths))):
+            return Percept(frozenset(["image"]), list(tiles))
+        if detail == "noted":
+            load = partial(_load, path)
+            perceived.pages.append(Page.of_picture(os.fspath(path), picture, media, load))
+        is_lost = detail != "noted" and is_squeezed(picture, media.reduction)
+        return Percept(frozenset(["image"]), [media], [SQUEEZED] * is_lost)
+
+    for path, kind in zip(paths, kinds, strict=True):
+        if Path(path) in perceived.percepts:
+            continue
+        if kind == "image":
+            percept = _in_turn(see, path)
+        elif kind == "document":
+            percept, pages = reader.read(cast(Document, open_media(path)), questions, len(paths))
+            perceived.pages.extend(pages)
+        elif path in short:
+            percept = short[path].perceive(perception, len(paths))
+        else:
+            continue
+        journal.warn_of(path, percept.warnings)
+        journal.backends |= percept.backends
+        perceived.percepts[Path(path)] = percept
+    return perceived
+
+
+def _in_turn(work: Callable[[MediaPath], T], path: MediaPath) -> T:
+    is_large = count_pixels(path) > _LARGE_PIXELS
+    return _as_a_large_photo(work, path) if is_large else work(path)
+
+
+def _as_a_large_photo(work: Callable[..., T], *arguments: object) -> T:
+    """In the caller's context, so that a request that was cancelled meanwhile decodes nothing."""
+    return _large_photos.submit(copy_context().run, work, *arguments).result()
+
+
+def _load(path: MediaPath) -> Picture:
+    return _in_turn(lambda path: _picture(path).within(_CLOSER_PIXELS), path)
+
+
+def _picture(path: MediaPath) -> Picture:
+    if not isinstance(picture := open_media(path), Picture):
+        raise unreadable(path, CHANGED)
+    return picture
+
+
+def messages_of(turns: Sequence[Turn], percepts: Mapping[Path, Percept]) -> list[Message]:
+    def shown(part: str | Path) -> list[Part]:
+        return [part] if isinstance(part, str) else percepts.get(part, Percept()).parts
+
+    return [Message(role, [p for part in parts for p in shown(part)]) for role, parts in turns]
+
+
+def scene_of(
+    paths: Sequence[Path],
+    kinds: Sequence[str],
+    footage: list[Footage],
+    perceived: Perceived,
+    history: Sequence[Turn],
+    labels: Sequence[str],
+) -> Scene:
+    """The `paths` of the history come first. `labels` go before the request's own, one for each."""
+    num_earlier = len(files_of(history))
+    pictures = [index for index, kind in enumerate(kinds) if kind == "image"]
+    # The request's first picture, or else the conversation's last.
+    start = [index for index in pictures if index >= num_earlier][:1] or pictures[-1:]
+    percepts, pages = perceived
+    picture = paths[start[0]] if start else None
+    scene = Scene(list(paths), picture=picture, footage=footage, pages=pages)
+    label_of = dict(enumerate(labels, num_earlier))
+    for index, path in enumerate(paths):
+        if percept := percepts.get(path):
+            parts = [label, *percept.parts] if (label := label_of.get(index)) else percept.parts
+            scene = scene.followed_by(Scene(kinds=percept.kinds, parts=parts))
+        if index < num_earlier:
+            scene = replace(scene, num_earlier_parts=len(scene.parts))
+    said = [part for role, parts in history if role != "system" for part in parts]
+    texts = [text for text in said if isinstance(text, str)][-_NUM_EARLIER_TEXTS:]
+    return replace(scene, history=messages_of(history, percepts), texts=texts)

@@ -1,0 +1,70 @@
+"""One request's use of the generators, within the profile's limits on downloads and time."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+
+from magus.pipeline.perception import Percept, Perception
+from magus.pipeline.trace import Journal
+from magus.profile import RuntimeSettings
+from magus_engines.errors import InputError
+from magus_runtime.auxiliary.generators import Synthesizer
+from magus_runtime.concurrency import in_thread
+from magus_runtime.core.memory_budget import GIB
+from magus_runtime.media import Perceivable, Picture
+from magus_runtime.multimodal.processors.base import Source
+
+Confirm = Callable[[str], Awaitable[bool]]
+
+
+class Studio:
+    def __init__(
+        self,
+        synthesizer: Synthesizer,
+        perception: Perception,
+        limits: RuntimeSettings,
+        journal: Journal,
+    ) -> None:
+        self._synthesizer, self.perception = synthesizer, perception
+        self._limits, self._journal = limits, journal
+
+    async def admit(self, modality: str, confirm: Confirm | None = None) -> float:
+        """How many samples the time limit allows. Past a limit, it asks or raises `InputError`."""
+        download_bytes, sample_s = await self._synthesizer.estimate(modality)
+        limit_gib, limit_s = self._limits.max_download_gib, self._limits.max_generation_s
+        excesses = {}
+        if download_bytes > limit_gib * GIB:
+            excesses[f"runtime.max_download_gib ({limit_gib:g})"] = (
+                f"a download of {download_bytes / GIB:.1f} GiB"
+            )
+        if sample_s > limit_s:
+            excesses[f"runtime.max_generation_s ({limit_s:g})"] = f"about {sample_s:,.0f} s"
+        if excesses:
+            need = f"making the {modality} takes {' and '.join(excesses.values())}"
+            with self._journal.paused():
+                if not (confirm and await confirm(need)):
+                    raise InputError(f"{need}; to allow that, raise {' and '.join(excesses)}")
+        return max(1, limit_s // sample_s) if sample_s else math.inf
+
+    async def make(
+        self,
+        modality: str,
+        prompts: Sequence[str],
+        seeds: Sequence[int],
+        reference: Picture | None,
+        redraw_strength: float | None = None,
+    ) -> list[Source]:
+        """A redrawing is to stand for its reference, so for one a warning is a failure."""
+        with self._journal.timing(f"{modality}: denoising"):
+            made = await self._synthesizer.synthesize(
+                modality, prompts, seeds, reference, redraw_strength
+            )
+        if reference and redraw_strength and made.warnings:
+            raise InputError(made.warnings[0])
+        self._journal.backends |= made.backends
+        self._journal.warn(*made.warnings)
+        return list(made.outputs)
+
+    async def perceive(self, source: Perceivable, num_media: int = 1) -> Percept:
+        percept = await in_thread(self.perception.perceive, source, num_media)
+        self._journal.backends |= percept.backends
+        return percept

@@ -1,0 +1,85 @@
+"""`--trace`: a request as one page that needs no other file and runs no script."""
+
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from PIL import Image
+
+from magus.pipeline.pages import Page
+from magus.pipeline.recording import Footage
+from magus.pipeline.step_inputs import Scene, Searched
+from magus.pipeline.trace import Span
+from magus.result import Evidence, Result
+from magus_runtime.media import MediaError, Picture, data_url
+from magus_runtime.media.clips import clock
+
+_THUMBNAIL_PIXELS = 320 * 180
+_PAGE_PIXELS = 600 * 850
+_SIGNATURE = b'<!doctype html>\n<meta name="generator" content="magus trace">'
+
+
+def is_trace(path: Path) -> bool:
+    """Whether a new trace may replace it: it is an earlier one, or empty."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SIGNATURE)) in (_SIGNATURE, b"")
+
+
+def render(
+    request: str,
+    result: Result,
+    searches: Mapping[int, Searched],
+    spans: Sequence[Span],
+    scene: Scene,
+) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"data_url": data_url, "clock": clock, "thumbnail": _thumbnail}
+    environment.filters["page_picture"] = _page_picture
+    template = environment.from_string(
+        (files("magus.pipeline") / "trace_page.html").read_text("utf-8")
+    )
+    page = template.render(
+        request=request,
+        result=result,
+        searches=searches,
+        stages=_stages(spans),
+        footage={recording.name: recording for recording in scene.footage},
+        pages={(page.file, page.number): page for page in scene.pages},
+    )
+    return page.encode(errors="replace").decode()  # a file's name may be no valid Unicode
+
+
+def _thumbnail(evidence: Evidence, recording: Footage) -> Picture | None:
+    if recording.source.kind != "video":
+        return None
+    try:
+        middle_s = (evidence.start_s + evidence.end_s) / 2
+        return Picture(
+            Image.fromarray(recording.source.frames_at([middle_s], _THUMBNAIL_PIXELS)[0])
+        )
+    except MediaError:  # it was moved meanwhile
+        return None
+
+
+def _page_picture(page: Page) -> Picture | None:
+    try:
+        return page.load().within(_PAGE_PIXELS)
+    except MediaError:  # it was moved meanwhile
+        return None
+
+
+def _stages(spans: Sequence[Span]) -> dict[str, list[list[float]]]:
+    """For each stage, the disjoint [start_s, end_s] in which any of its branches ran."""
+    stages: dict[str, list[list[float]]] = {}
+    for stage, start_s, end_s in sorted(spans, key=lambda span: span.start_s):
+        ranges = stages.setdefault(stage, [])
+        if ranges and start_s <= ranges[-1][1]:
+            ranges[-1][1] = max(ranges[-1][1], end_s)
+        else:
+            ranges.append([start_s, end_s])
+    return stages

@@ -1,0 +1,83 @@
+"""/v1/ask and /v1/images/generations."""
+
+import asyncio
+import base64
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from magus.server.errors import refused, require_model
+from magus.server.gateway import TheGateway
+from magus.server.responses import Exchange, event
+from magus.server.schemas import AskBody, ImageBody, require_within
+from magus.server.worker_protocol import Search
+
+router = APIRouter(prefix="/v1")
+
+
+@router.post("/ask")
+async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
+    options = body.options(gateway.profile.serve)
+    body.require_short([body.question], gateway.profile.serve)
+
+    async def work(send: Callable[[str], None]) -> dict[str, Any]:
+        async with gateway.turn(len(body.media)) as visit:
+            attachments = visit.attachments
+            media = [await attachments.add(s, f"media.{i}") for i, s in enumerate(body.media)]
+            given = body.question, media, await attachments.folder(), options, body.choices
+            order = Search(
+                *given,
+                ignore_end=body.ignore_eos,
+                is_conversation=body.conversational,
+                streams=body.stream,
+            )
+
+            def listen(name: str, fields: dict[str, Any]) -> None:
+                send(event({key: it for key, it in fields.items() if key != "usage"}, name))
+
+            reply = await visit.search(order, listen, request)
+        del reply["is_cut_off"]
+        send(event(reply, "result"))
+        return reply
+
+    return Exchange(work, gateway.profile.serve.keep_alive_s if body.stream else None)
+
+
+@router.post("/images/generations")
+async def generate_images(body: ImageBody, request: Request, gateway: TheGateway) -> Response:
+    require_model(body.model, ("magus",))
+    size = f"{gateway.profile.image.width}x{gateway.profile.image.height}"
+    if body.size not in ("auto", size):
+        raise refused("size", f"this server's profile makes images of {size}")
+    options = body.options(gateway.profile.serve)
+    require_within("prompt", len(body.prompt), gateway.profile.serve, "max_text_chars")
+    first_seed = secrets.randbits(63) if body.seed is None else body.seed
+
+    async def work(_: object) -> dict[str, Any]:
+        images, warnings = [], list[str]()
+        async with gateway.turn(0) as visit:
+            for seed in range(first_seed, first_seed + body.n):
+                order = Search(body.prompt, [], await visit.attachments.folder(), options.copy())
+                order.options.update({"task": "image", "plan_only": False, "seed": seed})
+                if body.response_format == "url":
+                    reply = await visit.search(order, lambda *_: None, request)
+                else:
+                    reply = await visit.run(order, lambda *_: None)
+                (made,), warnings = reply["artifacts"], warnings + reply["warnings"]
+                if "path" in made:
+                    content = await asyncio.to_thread(Path(made["path"]).read_bytes)
+                    made["b64_json"] = base64.b64encode(content).decode()
+                shown = {"revised_prompt": made["prompt"], "score": made["score"]}
+                images.append({body.response_format: made[body.response_format]} | shown)
+        extras = {
+            "size": size,
+            "output_format": "png",
+            "magus": {"warnings": [*dict.fromkeys(warnings)]},
+        }
+        return {"created": int(time.time()), "data": images} | extras
+
+    return Exchange(work)

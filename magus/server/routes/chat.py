@@ -1,0 +1,213 @@
+"""/v1/models and /v1/chat/completions."""
+
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from magus.pipeline.inputs import Turn, files_of
+from magus.profile import Profile
+from magus.server import conversation
+from magus.server.errors import refused, require_model
+from magus.server.gateway import Gateway, TheGateway
+from magus.server.responses import Exchange, event
+from magus.server.schemas import ChatBody, PlanFields
+from magus.server.stop_strings import StopCutter, cut_at
+from magus.server.worker_protocol import Completion, Search
+
+router = APIRouter(prefix="/v1")
+
+_MODELS = ("magus", "magus-base")
+_OF_THE_SEARCH = PlanFields.model_fields.keys() - {
+    "seed",
+    "stream",
+    "encoding",
+    "language",
+    "detail",
+}
+_EXTRAS = ("confidence", "plan", "artifacts", "evidence", "warnings")
+
+
+@router.get("/models")
+async def list_models(gateway: TheGateway) -> dict[str, Any]:
+    return {"object": "list", "data": [await retrieve_model(name, gateway) for name in _MODELS]}
+
+
+@router.get("/models/{model}")
+async def retrieve_model(model: str, gateway: TheGateway) -> dict[str, Any]:
+    require_model(model, _MODELS)
+    return {"id": model, "object": "model", "created": gateway.started_at, "owned_by": "magus"}
+
+
+@router.post("/chat/completions")
+async def complete(body: ChatBody, request: Request, gateway: TheGateway) -> Response:
+    _check(body, gateway.profile)
+    keep_alive_s = gateway.profile.serve.keep_alive_s if body.stream else None
+    return Exchange(lambda send: _Reply(body, send).write(gateway, request), keep_alive_s)
+
+
+class _Reply:
+    """It is built from its chunks, so that a stream and a whole reply cannot differ."""
+
+    def __init__(self, body: ChatBody, send: Callable[[str], None]) -> None:
+        self._body, self._send = body, send
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        self._cutter = StopCutter(_stops(body))
+        self._pieces: list[str] = []
+        self._logprobs: list[dict[str, Any]] = []
+        self._usage: dict[str, Any] = {}  # so far
+
+    async def write(self, gateway: Gateway, request: Request) -> dict[str, Any]:
+        body = self._body
+        async with gateway.turn(sum(part.type != "text" for part in body.parts)) as visit:
+            turns = await conversation.turns_of(body, visit.attachments)
+            if body.model == "magus-base":
+                reply = await visit.run(_completion(body, turns, gateway.profile), self._listen)
+                self._usage = reply["usage"]
+                self._add(reply["text"])
+            else:
+                order = _search(body, turns, gateway.profile, await visit.attachments.folder())
+                reply = await visit.search(order, self._listen, request)
+                self._usage, text = reply["usage"], cut_at(reply["text"], _stops(body))
+                reply["is_cut_off"] &= text == reply["text"]
+                is_free = order.schema is None and not order.choices
+                links = map(conversation.link_to, reply["artifacts"] * is_free)
+                self._add("\n\n".join([text, *links]).removeprefix("".join(self._pieces)))
+
+        finish_reason = "length" if reply["is_cut_off"] else "stop"
+        reply["warnings"] += _warnings(body, reply["is_cut_off"], gateway.profile)
+        extras = {"magus": {key: reply[key] for key in _EXTRAS if key in reply}}
+        usage = {"usage": _usage(reply["usage"])}
+        self._chunk({"delta": {}, "logprobs": None, "finish_reason": finish_reason}, extras)
+        if body.stream_options.include_usage:
+            self._chunk(None, usage)
+        self._send("data: [DONE]\n\n")
+        choice = {
+            "index": 0,
+            "message": {"role": "assistant", "content": "".join(self._pieces), "refusal": None},
+            "logprobs": {"content": self._logprobs, "refusal": None} if body.logprobs else None,
+            "finish_reason": finish_reason,
+        }
+        return self._head | {"object": "chat.completion", "choices": [choice]} | usage | extras
+
+    def _listen(self, name: str, fields: dict[str, Any]) -> None:
+        if name != "token":
+            return
+        self._usage = fields["usage"]
+        if self._body.model == "magus-base":
+            self._add(fields["text"], fields["logprobs"])
+        else:  # a search knows of no stop strings
+            self._add(self._cutter.feed(fields["text"]))
+
+    def _add(self, text: str, token: dict[str, Any] | None = None) -> None:
+        if text or token or not self._pieces:
+            delta = {"content": text} | ({} if self._pieces else {"role": "assistant"})
+            self._pieces.append(text)
+            self._logprobs += [token] if token else []
+            logprobs = token and {"content": [token], "refusal": None}
+            self._chunk({"delta": delta, "logprobs": logprobs, "finish_reason": None}, {})
+
+    def _chunk(self, choice: dict[str, Any] | None, fields: dict[str, Any]) -> None:
+        if self._body.stream:
+            choices = [{"index": 0} | choice] if choice else []
+            chunk: dict[str, Any] = self._head | {
+                "object": "chat.completion.chunk",
+                "choices": choices,
+            }
+            if self._body.stream_options.continuous_usage_stats:
+                chunk["usage"] = _usage(self._usage)
+            elif self._body.stream_options.include_usage:
+                chunk["usage"] = None
+            self._send(event(chunk | fields))
+
+
+def _check(body: ChatBody, profile: Profile) -> None:
+    require_model(body.model, _MODELS)
+    body.options(profile.serve)
+    body.require_short((part.text or "" for part in body.parts), profile.serve)
+    schema = body.response_format.wanted()
+    if body.top_logprobs and not body.logprobs:
+        raise refused("top_logprobs", "it needs logprobs to be true")
+    if schema is not None and (body.ignore_eos or body.choices):
+        raise refused("response_format", "it cannot go with ignore_eos or choices")
+    if body.model == "magus-base":
+        for name in body.model_fields_set & _OF_THE_SEARCH:
+            raise refused(name, "magus-base does not search; use the model magus")
+        return
+    for name in (name for name in ("logprobs", "ignore_eos") if getattr(body, name)):
+        raise refused(name, "a search has many answers; use magus-base, or read magus.confidence")
+    if body.messages[-1].role != "user":
+        raise refused("messages", "the last one must be the user's")
+
+
+def _completion(body: ChatBody, turns: list[Turn], profile: Profile) -> Completion:
+    return Completion(
+        turns=turns,
+        max_tokens=min(body.token_ceiling or profile.serve.max_tokens, profile.serve.max_tokens),
+        temperature=profile.search.temperature if body.temperature is None else body.temperature,
+        top_p=profile.search.top_p if body.top_p is None else body.top_p,
+        seed=secrets.randbits(63) if body.seed is None else body.seed % 2**64,
+        stop=_stops(body),
+        schema=body.response_format.wanted(),
+        num_alternatives=body.top_logprobs if body.logprobs else None,
+        ignore_end=body.ignore_eos,
+        options={"encoding": body.encoding, "language": body.language},
+        is_tiled=(body.wanted_detail or profile.search.detail) == "high",
+    )
+
+
+def _search(body: ChatBody, turns: list[Turn], profile: Profile, folder: Path) -> Search:
+    *history, last = turns
+    options = body.options(profile.serve)
+    options["detail"] = body.wanted_detail
+    if body.temperature and body.seed is None:  # who asks for chance wants another answer each time
+        options["seed"] = secrets.randbits(63)
+    answer_tokens = body.token_ceiling and min(body.token_ceiling, profile.serve.max_tokens)
+    return Search(
+        text=conversation.request_of(last),
+        labels=conversation.labels_of(last),
+        media=files_of([last]),
+        history=history,
+        choices=body.choices,
+        options=options,
+        sampling={
+            "temperature": body.temperature,
+            "top_p": body.top_p,
+            "answer_tokens": answer_tokens,
+        },
+        schema=body.response_format.wanted(),
+        folder=folder,
+        is_conversation=True,
+        streams=body.stream,
+    )
+
+
+def _warnings(body: ChatBody, is_cut_off: bool, profile: Profile) -> list[str]:
+    warnings, limit = [], profile.serve.max_tokens
+    if (body.tools and body.tool_choice == "auto") or (
+        body.functions and body.function_call == "auto"
+    ):
+        warnings.append("this server calls no tools, so the model was not told of them")
+    if is_cut_off and (body.token_ceiling or 0) > limit:
+        warnings.append(f"the reply was cut off, and serve.max_tokens allows no more than {limit}")
+    return warnings
+
+
+def _stops(body: ChatBody) -> list[str]:
+    return [stop for stop in body.stop if stop]
+
+
+def _usage(usage: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage["prompt_tokens"],
+        "completion_tokens": usage["generated_tokens"],
+        "total_tokens": usage["prompt_tokens"] + usage["generated_tokens"],
+        "prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]},
+    }

@@ -1,0 +1,83 @@
+"""Taking a Transformers model from the shelf."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from magus_engines.utils.pretrained import loading
+from magus_engines.utils.tf32 import without_tf32
+from magus_engines.utils.thread_isolation import own_default_dtype
+from magus_runtime.auxiliary.model_pool import Need, Shelf
+
+
+class Listener(ABC):
+    """Always runs in torch and in fp32: these models are small."""
+
+    model_class: ClassVar[str]
+    setting: ClassVar[str]
+
+    def __init__(self, name: str, shelf: Shelf, device: torch.device) -> None:
+        self.name, self._shelf, self._device = name, shelf, device
+        self.backend = f"torch {device} fp32"
+
+    @property
+    def rate_hz(self) -> int:
+        return self._processor.feature_extractor.sampling_rate
+
+    def require_room(self) -> None:
+        """Downloads no weights."""
+        self._shelf.require(self._need)
+
+    def save(self, folder: Path) -> None:
+        processor = self._processor
+        with self._loaded() as model:
+            model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+
+    @contextmanager
+    def _loaded(self) -> Iterator[Any]:
+        def load(_: ExitStack) -> Any:
+            with loading(self.name, self.setting), own_default_dtype():
+                model = self._class.from_pretrained(self.name, dtype=torch.float32)
+                if self._device.type == "cuda":
+                    without_tf32(model)
+                return model.to(self._device)
+
+        with self._shelf.use(self._need, load) as model, torch.inference_mode():
+            yield model
+
+    @cached_property
+    def _class(self) -> Any:
+        import transformers
+
+        return getattr(transformers, self.model_class)
+
+    @cached_property
+    def _processor(self) -> Any:
+        with loading(self.name, self.setting):
+            from transformers import AutoProcessor
+
+            self._config()  # refuses another kind of model
+            return AutoProcessor.from_pretrained(self.name)
+
+    @cached_property
+    def _need(self) -> Need:
+        with loading(self.name, self.setting), own_default_dtype(), torch.device("meta"):
+            model = self._class(self._config())
+        return Need(self.name, 4 * model.num_parameters(), self._working_bytes(model.config))
+
+    @abstractmethod
+    def _working_bytes(self, config: Any) -> int: ...
+
+    def _config(self) -> Any:
+        from transformers import AutoConfig
+
+        config, wanted = AutoConfig.from_pretrained(self.name), self._class.config_class
+        if not isinstance(config, wanted):
+            raise TypeError(f"it is {config.model_type}, not {wanted.model_type}")
+        return config

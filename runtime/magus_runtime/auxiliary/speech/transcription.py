@@ -1,0 +1,46 @@
+"""A recording's transcript: every window of every sound track, with each word once."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from magus_runtime.auxiliary.speech.vad import Window, windows
+from magus_runtime.auxiliary.speech.whisper import Heard
+from magus_runtime.media.clips import Cue, Samples, clock
+
+VERSION = 2  # part of a stored transcript's key: raise it when other cues would be heard
+_TIMES_NAMED = 3
+_REPEATED_SHARE = 0.7  # of a cue's words; recorders store a mix beside its parts
+
+Hear = Callable[[Window, str | None], Heard]  # also takes the language that was last spoken
+
+
+class Transcription(NamedTuple):
+    cues: list[Cue]
+    warnings: list[str]
+
+
+def transcribe(tracks: Iterable[Iterable[Samples]], hear: Hear) -> Transcription:
+    """Each track comes in blocks."""
+    cues, unclear_s = list[Cue](), list[float]()
+    for blocks in tracks:
+        own, language = list[Cue](), None
+        for window in windows(blocks):
+            heard, language, missed_s = hear(window, language)
+            own += heard
+            unclear_s += missed_s
+        cues = sorted(cues + [cue for cue in own if not _is_among(cue, cues)])
+    times = list(dict.fromkeys(map(clock, sorted(unclear_s))))
+    more = len(times) - _TIMES_NAMED
+    named = ", ".join(times[:_TIMES_NAMED]) + f" and {more} more times" * (more > 0)
+    return Transcription(cues, [f"a voice at {named} could not be made out"] * bool(times))
+
+
+def _is_among(cue: Cue, cues: list[Cue]) -> bool:
+    meanwhile = (c.text for c in cues if c.start_s < cue.end_s and c.end_s > cue.start_s)
+    said, words = set(_words(" ".join(meanwhile))), _words(cue.text)
+    return sum(word in said for word in words) >= _REPEATED_SHARE * len(words)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())

@@ -1,0 +1,188 @@
+"""The words in a window of sound and their times, by Whisper."""
+
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from magus_engines.errors import InputError
+from magus_engines.storage.cache import EngineCache
+from magus_engines.weights.checkpoint import CheckpointFiles
+from magus_runtime.auxiliary.audio_model import Listener
+from magus_runtime.auxiliary.model_pool import Shelf
+from magus_runtime.auxiliary.speech.vad import RATE_HZ, Span, Window
+from magus_runtime.concurrency import check_cancelled
+from magus_runtime.core.memory_budget import encoder_bytes
+from magus_runtime.media.clips import Cue, Samples
+
+# Whisper puts words to rain and music, and is sure of them. Only its first token tells them apart.
+_MAX_NO_SPEECH = 0.05  # where the detector has found no voice
+_NO_SPEECH, _MIN_LOGPROB, _MAX_COMPRESSION = 0.6, -1.0, 2.4  # the thresholds of Whisper's paper
+_SAME_LANGUAGE_LOG_ODDS = 2.0  # a few words alone are easily taken for another language
+_MIN_SHARED_S = 0.5  # less is the margin around a voice
+_MIN_MISSED = 2 * RATE_HZ  # of a voice that cues cover in part; they end that far off
+
+
+class Heard(NamedTuple):
+    cues: list[Cue]
+    language: str | None
+    unclear_s: list[float]  # when each voice began whose words were not made out
+
+
+class _WhisperFiles(CheckpointFiles):
+    setting = "hearing.speech"
+
+
+def language_code(language: str) -> str:
+    """Whisper's, from one such as de, de-AT or German."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    name = language.strip().lower()
+    code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
+    if code not in LANGUAGES:
+        raise InputError(f"unknown --language {language!r:.40}; use one such as de or German")
+    return code
+
+
+class Whisper(Listener):
+    model_class, setting = "WhisperForConditionalGeneration", _WhisperFiles.setting
+
+    def __init__(self, name: str, shelf: Shelf, device: torch.device) -> None:
+        super().__init__(name, shelf, device)
+        self._lock = threading.Lock()
+
+    def digest(self, cache: EngineCache) -> str:
+        if (files := _WhisperFiles.local(self.name)) is None:
+            self.require_room()
+            files = _WhisperFiles.open(self.name)
+        return files.digest(cache)
+
+    def warm_up(self) -> None:
+        self.hear(Window(0, np.zeros(RATE_HZ, np.float32), []))
+
+    def hear(
+        self, window: Window, language: str | None = None, last_language: str | None = None
+    ) -> Heard:
+        """Without a `language`, in the one that is spoken. A skipped voice is tried again."""
+        processor, unclear_s = self._processor, []
+        with self._lock, self._loaded() as model, _encoding_once(model.get_encoder()):
+
+            def listen(span: Span, is_voiced: bool) -> tuple[list[Cue], str | None]:
+                check_cancelled()
+                samples, start_s = window.samples[slice(*span)], window.start_s + span[0] / RATE_HZ
+                inputs = processor(samples, sampling_rate=RATE_HZ, return_tensors="pt")
+                features = inputs.input_features.to(self._device)
+                no_speech, spoken = _first_token(model, features, language, last_language)
+                if not is_voiced and no_speech > _MAX_NO_SPEECH:
+                    return [], last_language
+                cues = self._decode(model, features, spoken, start_s, samples)
+                return [_without_pauses(cue, window) for cue in cues], spoken
+
+            whole = 0, len(window.samples)
+            cues, spoken = listen(whole, bool(window.voiced))
+            last_language = spoken if cues else last_language
+            for span in _missed(window, cues):
+                cues += (more := [] if span == whole else listen(span, True)[0])
+                if not more and span[1] - span[0] >= _MIN_MISSED:
+                    unclear_s.append(window.start_s + span[0] / RATE_HZ)
+        return Heard(sorted(cues), last_language, unclear_s)
+
+    def _decode(
+        self, model: Any, features: Tensor, language: str | None, start_s: float, samples: Samples
+    ) -> list[Cue]:
+        """Transformers goes on from the last time stamp until the window is through.
+
+        It stays greedy, since its fallback samples, and would give another text each time.
+        """
+        (segments,) = model.generate(
+            features,
+            attention_mask=features.new_ones(1, features.shape[-1], dtype=torch.long),
+            **({"language": language, "task": "transcribe"} if language else {}),
+            return_timestamps=True,
+            return_segments=True,
+            temperature=0.0,
+            no_speech_threshold=_NO_SPEECH,
+            logprob_threshold=_MIN_LOGPROB,
+        )["segments"]
+        cues, length_s = list[Cue](), len(samples) / RATE_HZ
+        for segment in segments:
+            from_s, to_s = float(segment["start"]), min(length_s, float(segment["end"]))
+            text = self._processor.decode(
+                segment["tokens"], skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ).strip()
+            is_loop = len(data := text.encode()) > _MAX_COMPRESSION * len(zlib.compress(data))
+            if from_s < to_s and any(map(str.isalnum, text)) and not is_loop:  # else it is padding
+                cues.append(Cue(start_s + from_s, start_s + to_s, text))
+        return cues
+
+    def _working_bytes(self, config: Any) -> int:
+        heard, said = config.max_source_positions, config.max_target_positions
+        kv_bytes = 4 * 2 * config.decoder_layers * (heard + said) * config.d_model
+        return kv_bytes + encoder_bytes(heard, config.d_model, config.encoder_ffn_dim, 4)
+
+
+def _first_token(
+    model: Any, features: Tensor, language: str | None, last_language: str | None
+) -> tuple[float, str | None]:
+    """The probability of no speech, and the language, which is None if the model has only one."""
+    config = model.generation_config
+    start = torch.tensor([[config.decoder_start_token_id]], device=features.device)
+    log_odds = model(features, decoder_input_ids=start).logits[0, 0].cpu()
+    no_speech = float(log_odds.softmax(dim=0)[config.no_timestamps_token_id - 1])
+    tokens = {name.strip("<|>"): id_ for name, id_ in getattr(config, "lang_to_id", {}).items()}
+    if language and language not in (tokens or ["en"]):
+        raise InputError(f"the model has no language {language!r}; change hearing.speech")
+    if language or not tokens:
+        return no_speech, language if tokens else None
+    if last_language:
+        log_odds[tokens[last_language]] += _SAME_LANGUAGE_LOG_ODDS
+    return no_speech, list(tokens)[log_odds[list(tokens.values())].argmax()]
+
+
+def _without_pauses(cue: Cue, window: Window) -> Cue:
+    """Whisper starts a cue where the last one ended, however long the pause between them."""
+    spans_s = (
+        (window.start_s + a / RATE_HZ, window.start_s + b / RATE_HZ) for a, b in window.voiced
+    )
+    shared_s = ((max(a, cue.start_s), min(b, cue.end_s)) for a, b in spans_s)
+    inside_s = [(a, b) for a, b in shared_s if b - a > _MIN_SHARED_S] or [cue[:2]]
+    return Cue(round(inside_s[0][0], 2), round(inside_s[-1][1], 2), cue.text)
+
+
+def _missed(window: Window, cues: list[Cue]) -> list[Span]:
+    """The voices, or their long ends, that no cue covers. Neighbours are joined."""
+    covered = np.zeros(len(window.samples), bool)
+    for cue in cues:
+        start, stop = (max(0, round((time_s - window.start_s) * RATE_HZ)) for time_s in cue[:2])
+        covered[start:stop] = True
+    missed: list[Span] = []
+    for start, stop in window.voiced:
+        if covered[start:stop].mean() > 0.3:
+            start += int(np.flatnonzero(covered[start:stop])[-1])
+            if stop - start < _MIN_MISSED:
+                continue
+        is_next = bool(missed) and not covered[missed[-1][1] : start].any() and bool(cues)
+        missed.append((missed.pop()[0] if is_next else start, stop))
+    return missed
+
+
+@contextmanager
+def _encoding_once(encoder: Any) -> Iterator[None]:
+    """Detecting the language and decoding both run the encoder, on the same features."""
+    forward, last = encoder.forward, list[Any]()
+
+    def remembering(input_features: Tensor, **options: Any) -> Any:
+        if not (last and torch.equal(last[0], input_features)):
+            last[:] = input_features, forward(input_features, **options)
+        return last[1]
+
+    encoder.forward = remembering
+    try:
+        yield
+    finally:
+        del encoder.forward

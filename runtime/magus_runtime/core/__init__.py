@@ -1,0 +1,1 @@
+"""Continuous batching: the step loop, the scheduler, the executor and the sampler."""

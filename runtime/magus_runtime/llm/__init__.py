@@ -1,0 +1,1 @@
+"""The client that agents call: messages, local and remote models, and constraints."""

@@ -1,0 +1,265 @@
+"""The local model, and the operations that agents have on it: `generate` and `choose`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magus_engines.errors import InputError
+from magus_engines.layers.weight_loader import Weights
+from magus_engines.models.base import max_batch, tower_specs
+from magus_engines.placement import Placement
+from magus_engines.runners.loader import EngineLoader, EngineOptions
+from magus_engines.storage.cache import EngineCache, digest_of
+from magus_engines.weights.checkpoint import Checkpoint
+from magus_runtime.concurrency import in_thread
+from magus_runtime.core.executor import Executor
+from magus_runtime.core.priority import Precedence
+from magus_runtime.core.scheduler import Scheduler
+from magus_runtime.core.step_loop import StepLoop
+from magus_runtime.llm.calls import (
+    Account,
+    Call,
+    Choice,
+    ChooseCall,
+    GenerateCall,
+    Generation,
+    R,
+    Tap,
+)
+from magus_runtime.llm.client import Player, PromptTooLongError, Role, Watch
+from magus_runtime.llm.constraints import Constraint, Constraints
+from magus_runtime.llm.messages import LONG_CHARS, ChatTokenizer, EncodedPrompt, Prompt
+from magus_runtime.media import Picture, data_url
+from magus_runtime.multimodal.encoder import MediaEncoder, Tower
+from magus_runtime.multimodal.pieces import Media
+from magus_runtime.multimodal.processors import load_processor
+from magus_runtime.multimodal.processors.base import Processor, Source
+
+if TYPE_CHECKING:
+    from magus_runtime.llm.remote import RemoteModel
+
+# On a CPU a piece takes as long as dozens of decode steps, and batching pieces gains nothing.
+_STEP_PIECES = {"cpu": 1, "cuda": 16}
+_REMOTE_SIDE_PX, _REMOTE_DETAIL_PX = 1024, 2048
+_MIN_TEMPERATURE = 1e-5  # dividing by less could overflow, and fail a whole step
+
+
+@dataclass(frozen=True)
+class ModelOptions(EngineOptions):
+    """The profile's keys of the same names."""
+
+    image_tokens: int
+    media_tokens: int
+    kv_pool_tokens: int
+    step_tokens: int
+    encoder_cache_mib: int
+    prefix_cache: bool
+    batching: bool = True
+    overlap_scheduling: bool = True
+    batched_sampling: bool = True
+    stream_priority: bool = True
+
+
+class LocalModel:
+    """Loads the engines, building them if need be, and runs them until `close`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        options: ModelOptions,
+        cache: EngineCache,
+        precedence: Precedence | None = None,
+        remotes: "Mapping[Role, RemoteModel] | None" = None,
+    ) -> None:
+        self.remotes = remotes or {}
+        self.name, self.config, self.options = checkpoint.name, checkpoint.config, options
+        self._checkpoint, self._cache = checkpoint, cache
+        self.tokenizer = ChatTokenizer(checkpoint)
+        self.constraints = Constraints(self.tokenizer, self.config.decoder.vocab_size)
+        self.backends = {"decoder": str(placement)}
+        self._processor = load_processor(checkpoint, self.tokenizer, options.image_tokens)
+        encoder = None
+        weights = Weights(checkpoint, placement)
+        stream = None
+        if is_on_gpu := placement.device.type == "cuda":
+            # Indexing and diffusion are on the default stream, whose priority is the lowest.
+            stream = torch.cuda.Stream(
+                placement.device, priority=-1 if options.stream_priority else 0
+            )
+
+        def on_stream() -> AbstractContextManager[object]:
+            return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+        with ExitStack() as resources, on_stream():
+            engines = EngineLoader(weights, options, cache, resources)
+            self.warnings = engines.warnings  # for every result
+            decoder = engines.decoder(options.kv_pool_tokens, options.step_tokens)
+            if self._processor:
+                towers = {
+                    spec.name: Tower(engines.tower(spec), max_batch(spec))
+                    for spec in tower_specs(weights, options.image_tokens)
+                }
+                encoder = MediaEncoder(
+                    towers, self._processor, placement, options.encoder_cache_mib << 20
+                )
+                self.backends |= dict.fromkeys(towers, str(placement))
+            scheduler = Scheduler(
+                options.kv_pool_tokens,
+                options.step_tokens,
+                _STEP_PIECES[placement.device.type],
+                is_encoded=lambda span: encoder is not None and encoder.is_ready(span),
+                batching=options.batching,
+            )
+            executor = Executor(decoder, encoder, options.batched_sampling)
+            overlaps = is_on_gpu and options.overlap_scheduling
+            self.loop = StepLoop(
+                scheduler, executor, precedence or Precedence(), overlaps, on_stream
+            )
+            resources.callback(self.loop.close)
+            self._resources = resources.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def request(self) -> "Request":
+        return Request(self)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all in the checkpoint that decides an answer."""
+        return digest_of(self._checkpoint.digest(self._cache), self._checkpoint.prompting_digest())
+
+    def prepare(self, source: Source, num_media: int = 1) -> Media:
+        """Scaled to fit an equal share of `media_tokens`, in a prompt with that many media."""
+        max_tokens = max(1, self.options.media_tokens // num_media)
+        return self._for_remotes(self._seeing().prepare(source, max_tokens), source)
+
+    def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[Media]:
+        """In more detail than `image_tokens` allows, if `max_tokens` has room for that."""
+        tiles = self._seeing().prepare_tiles(picture, max_tokens)
+        return [self._for_remotes(media, shown, _REMOTE_DETAIL_PX) for media, shown in tiles]
+
+    def _seeing(self) -> Processor:
+        if self._processor is None:
+            raise InputError(
+                f"model {self.name} cannot see images or hear; use a SmolVLM2 or Qwen2.5-Omni model"
+            )
+        return self._processor
+
+    def _for_remotes(self, media: Media, source: Source, side_px: int = _REMOTE_SIDE_PX) -> Media:
+        return replace(media, data_url=data_url(source, side_px)) if self.remotes else media
+
+    @property
+    def max_length(self) -> int:
+        return min(self.config.decoder.context_tokens, self.options.kv_pool_tokens)
+
+    def encode(self, prompt: Prompt) -> EncodedPrompt:
+        # Tokenizing megabytes would stall every other request, only to refuse this one.
+        if (num_chars := prompt.num_chars) > self.max_length * self.tokenizer.max_token_chars:
+            raise self._too_long(f"{num_chars:,} characters")
+        encoded = self.tokenizer.encode(prompt)
+        if len(encoded.tokens) > self.max_length:
+            raise self._too_long(f"{len(encoded.tokens):,} tokens")
+        return encoded
+
+    def _too_long(self, size: str) -> PromptTooLongError:
+        is_window = self.max_length == self.config.decoder.context_tokens
+        limit = "the model's context window" if is_window else "the KV pool"
+        remedy = "" if is_window else "raise runtime.kv_pool_tokens, "
+        return PromptTooLongError(
+            f"the prompt has {size}, but {limit} holds {self.max_length:,} tokens; "
+            f"{remedy}shorten the text or give fewer images"
+        )
+
+
+class Request:
+    """One user's view of the model. Its calls share one turn at each step, and one bill."""
+
+    def __init__(self, model: LocalModel) -> None:
+        self._model = model
+        self.account = Account()
+        self.backends = dict(model.backends)
+        self.num_sent_tokens = 0  # in prompts, also of the calls that have not ended
+        self.ignores_end = False  # as `ignore_end` does, for all of its calls
+
+    def playing(self, role: Role) -> Player:
+        """This, unless the profile gives the role to a remote model."""
+        if (remote := self._model.remotes.get(role)) is None:
+            return self
+        self.backends[role] = f"remote {remote.endpoint.model}"
+        return remote.player(self.account)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int,
+        schema: Mapping[str, Any] | None = None,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        ignore_end: bool = False,
+        until: str = "",
+        watch: Watch | None = None,
+        tap: Tap | None = None,
+    ) -> Generation:
+        """Up to `max_tokens`, or as many as fit. With a schema, a complete text is valid JSON."""
+        if max_tokens < 1 or not 0 <= temperature < math.inf:
+            raise InputError("max_tokens must be at least 1, and the temperature at least 0")
+        model = self._model
+        encoded = await self._encode(prompt)
+        max_tokens = min(max_tokens, model.max_length - len(encoded.tokens) + 1)
+        if schema is not None:
+            constraint = await in_thread(model.constraints.json, schema)
+        elif until:
+            constraint = model.constraints.until(until)
+        elif ignore_end or self.ignores_end:
+            constraint = model.constraints.endless()
+        else:
+            constraint = Constraint()
+        sampling = (temperature if temperature >= _MIN_TEMPERATURE else 0), seed, top_p
+        if watch:
+            decode = model.tokenizer.decoder()
+            tap = Tap(lambda tokens, _: watch(decode(tokens[0])) and not self.ignores_end)
+        reply = await self._run(
+            GenerateCall(
+                self.account, encoded, model.tokenizer, max_tokens, constraint, *sampling, tap
+            )
+        )
+        return replace(reply, token_texts=list(map(model.tokenizer.decoder(), reply.tokens)))
+
+    async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice:
+        """How likely each option is to come next. An option is a letter or a one-token word."""
+        spellings = [self._spellings(option) for option in options]
+        tokens = [token for option in spellings for token in option]
+        if not spellings or not all(spellings) or len(set(tokens)) < len(tokens):
+            raise InputError(
+                f"model {self._model.name} has no token of its own for each of {options}"
+            )
+        return await self._run(ChooseCall(self.account, await self._encode(prompt), spellings))
+
+    async def _encode(self, prompt: Prompt) -> EncodedPrompt:
+        """Short ones at once, so that siblings reach the same step."""
+        encode = self._model.encode
+        return await in_thread(encode, prompt) if prompt.num_chars > LONG_CHARS else encode(prompt)
+
+    def _spellings(self, option: str) -> list[int]:
+        # A letter keeps its case: "a" is more often the article than the first option.
+        cases = {option, option.lower(), option.capitalize(), option.upper()}
+        texts = [
+            space + case for case in (cases if len(option) > 1 else [option]) for space in ("", " ")
+        ]
+        encodings = map(self._model.tokenizer.encode_text, texts)
+        return sorted({tokens[0] for tokens in encodings if len(tokens) == 1})
+
+    async def _run(self, call: Call[R]) -> R:
+        if not self._model.options.prefix_cache:
+            call.isolate()
+        self.num_sent_tokens += call.prompt_length
+        return await self._model.loop.run(call)

@@ -1,0 +1,102 @@
+"""The quantized linear layers, and 4-bit checkpoints."""
+
+import json
+
+import pytest
+import torch
+
+from bench import calibrate
+from bench.forced import forced_logits, mean_kl, user_prompt
+from bench.reference import Reference
+from magus import InputError
+from magus_engines.layers.linear import Int4Linear, Int8Linear, MixedInt8Linear
+from magus_engines.weights.gptq import read_int4
+
+CPU = torch.device("cpu")
+FORCED = [11, 4000, 49_000, 7]
+
+
+def relative_error(got, want):
+    return float((got - want).norm() / want.norm())
+
+
+@pytest.mark.parametrize("layer", [Int8Linear, MixedInt8Linear])
+@pytest.mark.parametrize("width", [3, 80, 192])
+def test_8_bit_layers_fuse_their_weights_and_stay_close(layer, width):
+    torch.manual_seed(0)
+    weights, bias = [torch.randn(1500, width), torch.randn(7, width)], torch.randn(1507)
+    x = torch.randn(2, 5, width)
+    assert relative_error(layer(weights, bias, CPU)(x), x @ torch.cat(weights).T + bias) < 0.01
+
+
+def test_mixing_keeps_outliers_from_costing_their_block_its_precision():
+    def error_with_rounded(x, product):
+        step = x.abs().amax(dim=1, keepdim=True) / 127
+        return relative_error(product((x / step).round() * step), product(x))
+
+    torch.manual_seed(0)
+    weight, x = torch.randn(50, 128), torch.randn(20, 128)
+    x[:, 5] = 100
+    weight[:, 5] = 0
+    mixed = MixedInt8Linear([weight], None, CPU)
+    plain_error = error_with_rounded(x, Int8Linear([weight], None, CPU))
+    assert error_with_rounded(mixed._mix(x), mixed.product) < plain_error / 3
+
+
+def test_calibration_beats_plain_rounding_on_correlated_inputs():
+    torch.manual_seed(0)
+    weight, x = torch.randn(16, 64), torch.randn(500, 12) @ torch.randn(12, 64)
+    calibrated, plain = (calibrate.quantize(weight, c, 32)[0] for c in (x.T @ x, torch.eye(64)))
+    want = x @ weight.T
+    assert relative_error(x @ calibrated.T, want) < relative_error(x @ plain.T, want) / 2
+
+
+@pytest.mark.parametrize(("format_", "zero"), [("gptq", 8), ("gptq_v2", 7)])
+def test_the_layout_of_a_gptq_word(format_, zero):
+    class OneLayer:
+        def json(self, _):
+            return {"quantization_config": {"checkpoint_format": format_}}
+
+        def tensor(self, name):
+            return {
+                "a.qweight": torch.full((4, 8), 0x76543210, dtype=torch.int32),
+                "a.qzeros": torch.full((1, 1), 0x77777777, dtype=torch.int32),
+                "a.scales": torch.full((1, 8), 0.5),
+                "a.g_idx": torch.zeros(32, dtype=torch.int32),
+            }[name]
+
+    weight = Int4Linear(read_int4(OneLayer(), ["a"], CPU), None)(torch.eye(32)).T
+    assert weight[0].tolist() == [(code - zero) * 0.5 for code in range(8)] * 4
+
+
+@pytest.fixture(scope="module")
+def four_bit(tiny_vlm, photos, tmp_path_factory):
+    """The checkpoint, and Transformers with the same rounded weights."""
+    folder, peer = tmp_path_factory.mktemp("gptq") / "model", Reference(str(tiny_vlm))
+    samples = [peer.inputs("What is this? " * 30, photos)]
+    covariances = calibrate.covariances(peer.model, "model.text_model.", samples)
+    peer.model.load_state_dict(calibrate.save_gptq(tiny_vlm, folder, covariances, 32), strict=False)
+    return folder, peer
+
+
+def test_a_gptq_checkpoint_gives_the_logits_of_its_rounded_weights(load, four_bit, reference):
+    folder, rounded = four_bit
+    model, inputs = load(name=folder, precision="int4"), reference.inputs("Hi")
+    got = forced_logits(model, user_prompt(model, "Hi"), FORCED)
+    assert mean_kl(rounded.logits(inputs, FORCED), got) < 1e-4  # the head is in 8 bits
+    assert mean_kl(reference.logits(inputs, FORCED), got) > 1e-2
+
+
+def test_int4_and_a_gptq_checkpoint_each_need_the_other(service, four_bit):
+    with pytest.raises(InputError, match="int4 needs calibrated weights"):
+        service(precision="int4").model()
+    with pytest.raises(InputError, match="set the precision to int4"):
+        service(name=four_bit[0]).model()
+
+
+def test_another_quantization_is_refused(service, tiny_vlm, tmp_path):
+    config = json.loads((tiny_vlm / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "awq", "bits": 4, "group_size": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"unsupported quantization \(awq"):
+        service(name=tmp_path, precision="int4").model()

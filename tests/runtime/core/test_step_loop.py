@@ -1,0 +1,205 @@
+"""The step loop, with and without overlap, against decoding each call by itself.
+
+The decoder is a toy whose logits are a hash of all the KV that a token sees. So one wrong, stale or
+missing slot changes the reply.
+"""
+
+import asyncio
+import itertools
+import random
+import threading
+import zlib
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bench.forced import user_prompt
+from magus_engines.placement import Placement
+from magus_engines.runners.step import NO_SLOT
+from magus_runtime.core.executor import Executor
+from magus_runtime.core.priority import Precedence
+from magus_runtime.core.scheduler import Scheduler
+from magus_runtime.core.step_loop import StepLoop
+from magus_runtime.llm.calls import Account, ChooseCall, GenerateCall
+from magus_runtime.llm.constraints import Constraint
+from magus_runtime.llm.messages import EncodedPrompt
+
+VOCAB, END = 6, 0
+TOKENIZER = SimpleNamespace(end_tokens=[END], decode=str)
+
+
+def logits_after(tokens):
+    return np.random.default_rng(zlib.crc32(bytes(tokens))).standard_normal(VOCAB, np.float32)
+
+
+class ToyDecoder:
+    config = SimpleNamespace(rope_sections=(1,))
+    placement = Placement("torch", torch.device("cpu"), "fp32")
+
+    def __init__(self):
+        self.pool, self.fault, self.num_tokens = {}, None, 0
+
+    def embed(self, tokens):
+        return torch.arange(VOCAB).index_select(0, tokens)
+
+    def run(self, step):
+        if self.fault == "raise":
+            raise MemoryError
+        is_spoilt = self.fault == "nan" and len(step.logit_rows) > 0
+        for slot, token in zip(step.new_slots.tolist(), step.embeddings.tolist(), strict=True):
+            if slot != NO_SLOT:
+                self.pool[slot] = 99 if is_spoilt else token
+        seen = [
+            path[: len(path) - length + 1 + i]
+            for path, length in zip(step.paths, step.lengths, strict=True)
+            for i in range(length)
+        ]
+        assert step.positions[0].tolist() == [len(path) - 1 for path in seen]
+        self.num_tokens += len(seen)
+        rows = [logits_after([self.pool[slot] for slot in seen[row]]) for row in step.logit_rows]
+        logits = torch.from_numpy(np.array(rows, np.float32).reshape(-1, VOCAB))
+        return logits * torch.nan if is_spoilt else logits
+
+
+class NeverTwice(Constraint):
+    """A grammar whose mask is wrong unless it knows the last token."""
+
+    last = END + 1
+
+    def mask(self):
+        return np.array([~(1 << self.last)], np.int32)
+
+    def advance(self, token):
+        self.last = token
+        return False
+
+
+def alone(prompt, max_tokens, has_grammar):
+    tokens = []
+    while len(tokens) < max_tokens:
+        logits = logits_after(prompt + tokens)
+        if has_grammar:
+            logits[tokens[-1] if tokens else END + 1] = -np.inf
+        if (token := int(logits.argmax())) == END:
+            break
+        tokens.append(token)
+    return tokens
+
+
+def generation(prompt, max_tokens, has_grammar=False, account=None):
+    constraint = NeverTwice() if has_grammar else Constraint()
+    given = account or Account(), EncodedPrompt(prompt), TOKENIZER, max_tokens, constraint
+    return GenerateCall(*given, temperature=0, seed=0)
+
+
+def loop_in_this_thread(overlaps, pool_tokens=200, step_tokens=50):
+    scheduler = Scheduler(pool_tokens, step_tokens, 1, lambda span: True)
+    with patch.object(threading.Thread, "start"):
+        scheduler._placeholders = itertools.count(-(2**31) + 20, -1)  # as after days of serving
+        return StepLoop(scheduler, Executor(ToyDecoder(), None), Precedence(), overlaps)
+
+
+def drain(loop):
+    for _ in range(2000):
+        if not (loop._in_flight or loop._launched):
+            return
+        loop._take_turn()
+    raise AssertionError("a call never ends")
+
+
+@settings(max_examples=200)
+@given(
+    overlaps=st.sampled_from([True, True, False]),
+    pool_tokens=st.integers(14, 60),
+    step_tokens=st.integers(1, 20),
+    seed=st.integers(0, 10**6),
+)
+def test_each_call_gets_what_it_would_get_alone(overlaps, pool_tokens, step_tokens, seed):
+    rng, loop = random.Random(seed), loop_in_this_thread(overlaps, pool_tokens, step_tokens)
+    accounts, wanted, may_fail = [Account() for _ in range(3)], {}, set()
+    decoder, forward = loop.executor.decoder, loop.executor.forward
+
+    def forward_and_note(plan, previous):
+        may_fail.update(plan.calls if decoder.fault else ())
+        return forward(plan, previous)
+
+    loop.executor.forward = forward_and_note
+    for _ in range(30):
+        for _ in range(rng.randrange(3)):
+            prompt, account = rng.choices([1, 2], k=rng.randint(1, 6)), rng.choice(accounts)
+            if rng.random() < 0.25:
+                call = ChooseCall(account, EncodedPrompt(prompt), [[t] for t in range(VOCAB)])
+                wanted[call] = (-logits_after(prompt)).argsort().tolist()
+            else:
+                asked = prompt, rng.randint(1, 8), rng.random() < 0.4
+                wanted[call := generation(*asked, account)] = alone(*asked)
+            loop.scheduler.add(call)
+        if loop._in_flight and rng.random() < 0.1:
+            rng.choice(loop._in_flight).future.cancel()
+        decoder.fault = rng.choices([None, "raise", "nan"], [18, 1, 1])[0]
+        loop._take_turn()
+        assert loop.scheduler.tree.violations() == []
+    decoder.fault = None
+    drain(loop)
+
+    for call, want in wanted.items():
+        if call.future.cancelled():
+            continue
+        if error := call.future.exception(timeout=0):
+            assert call in may_fail, error
+            assert isinstance(error, MemoryError) or "non-finite" in str(error)
+        else:
+            result = call.future.result()
+            assert (result.ranking if isinstance(call, ChooseCall) else result.tokens) == want
+    assert loop.scheduler.tree.num_held == 0
+
+
+LONG_TALKER = next([1] * n for n in range(1, 99) if len(alone([1] * n, 5, False)) == 5)
+
+
+@pytest.mark.parametrize(
+    ("overlaps", "want"),
+    [(True, "forward" + " forward wait" * 4 + " wait"), (False, " ".join(["forward wait"] * 5))],
+)
+def test_with_overlap_a_step_is_launched_before_the_last_is_waited_for(overlaps, want):
+    loop, events = loop_in_this_thread(overlaps), []
+    for event, name in (("forward", "forward"), ("wait", "outcomes")):
+        method = getattr(loop.executor, name)
+        setattr(loop.executor, name, lambda *a, e=event, m=method: events.append(e) or m(*a))
+    loop.scheduler.add(generation(LONG_TALKER, 5))
+    drain(loop)
+    assert " ".join(events) == want
+
+
+def test_a_reply_that_was_decoded_under_placeholders_is_found_in_the_cache():
+    loop = loop_in_this_thread(overlaps=True)
+    loop.scheduler.add(call := generation(LONG_TALKER, 5))
+    drain(loop)
+    loop.executor.decoder.num_tokens = 0
+    loop.scheduler.add(generation(LONG_TALKER + call.future.result().tokens, 1))
+    drain(loop)
+    assert loop.executor.decoder.num_tokens == 1
+
+
+@pytest.mark.parametrize(("stream_priority", "priority"), [(True, -1), (False, 0)])
+def test_on_a_gpu_answers_outrank_other_work_and_a_step_is_waited_for_once(
+    fast_cuda, load, photos, stream_priority, priority
+):
+    model = load(device="cuda", step_tokens=16, stream_priority=stream_priority)
+    sample = partial(model.request().generate, user_prompt(model, "Hi", photos[:1]), 4, top_p=0.9)
+
+    async def sample_many():
+        await asyncio.gather(*(sample(temperature=1, seed=seed) for seed in range(6)))
+
+    fast_cuda.reset()
+    asyncio.run(sample_many())
+    model.close()
+    assert fast_cuda.priorities["magus-steps"] == {priority}
+    waits = [sync.what for sync in fast_cuda.syncs]
+    assert waits == ["Event.synchronize"] * model.loop.steps_by_size.total()
