@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from magus_engines.runners.step import Step
-from magus_runtime.llm.calls import Account, Call, Pick
+from magus_runtime.llm.calls import Call, Pick, RequestUsage
 from magus_runtime.llm.local import LocalModel
 from magus_runtime.llm.messages import EncodedPrompt, Message, Prompt
 from magus_runtime.media import Picture, open_media
@@ -23,7 +23,7 @@ def user_prompt(model: LocalModel, text: str, photos: Sequence[Path] = ()) -> Pr
 
 class _ForcedCall(Call[bool]):
     def __init__(self, prompt: EncodedPrompt, forced: Sequence[int]) -> None:
-        super().__init__(Account(), prompt, len(prompt.tokens) + len(forced) - 1)
+        super().__init__(RequestUsage(), prompt, len(prompt.tokens) + len(forced) - 1)
         self.keys[self.length :, 0] = forced[:-1]
 
     def picks(self) -> list[Pick]:

@@ -38,7 +38,7 @@ def measure(service: Service, modality: str, files: Sequence[Described]) -> dict
     async def scores(path: Path, *descriptions: str) -> list[float]:
         parts = perception.perceive(cast(Perceivable, open_media(path))).parts
         verdicts = (
-            judge(model.request(), modality, description, parts, finding_tokens=finding_tokens)
+            judge(model.session(), modality, description, parts, finding_tokens=finding_tokens)
             for description in descriptions
         )
         return [verdict.score for verdict in await asyncio.gather(*verdicts)]

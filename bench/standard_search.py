@@ -18,7 +18,7 @@ from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS, QUESTION, WORKLOAD
 from magus.result import Result
 from magus.service import Service
 from magus_runtime.llm.calls import Choice, Generation
-from magus_runtime.llm.local import Request
+from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Prompt
 
 
@@ -30,7 +30,7 @@ class Recorded(NamedTuple):
 Side = Callable[[Path, list[Recorded]], object]  # a peer's way of making the calls
 
 
-class _Recorder(Request):
+class _Recorder(ModelSession):
     """Notes each call for the peer to repeat."""
 
     calls: list[Recorded]

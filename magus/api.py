@@ -71,7 +71,7 @@ class Magus:
 
         The Selector is told its `skill`. With a `modality`, it is offered only for such input.
         """
-        self._service.catalogue.add_tool(name, skill, function, modality)
+        self._service.registry.add_tool(name, skill, function, modality)
 
     def close(self) -> None:
         """Unloads the models. Requests still running fail."""

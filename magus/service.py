@@ -11,19 +11,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from magus.agents import cognition
-from magus.agents.action_registry import Catalogue
+from magus.agents.action_registry import ActionRegistry
 from magus.agents.job import Job, Order
 from magus.agents.symphony import Symphony
 from magus.bundle.manifest import Manifest
-from magus.pipeline import inputs
 from magus.pipeline.documents import DocumentReader
-from magus.pipeline.inputs import Turn
-from magus.pipeline.media_generator import Studio
+from magus.pipeline.inputs import (
+    PictureDetail,
+    Turn,
+    files_of,
+    messages_of,
+    perceive,
+    questions_of,
+    step_inputs_of,
+)
+from magus.pipeline.media_generator import MediaGenerator
 from magus.pipeline.outputs import Outputs
 from magus.pipeline.perception import Perception, ReadingLimits
 from magus.pipeline.question import Question
-from magus.pipeline.recording import Footage, with_subtitles
-from magus.pipeline.trace import Journal
+from magus.pipeline.recording import InputRecording, with_subtitles
+from magus.pipeline.trace import RequestTrace
 from magus.pipeline.transcript import SubtitleCache
 from magus.pipeline.typed_choices import split_choices
 from magus.profile import Profile, RuntimeSettings, SearchOptions, SearchSettings
@@ -36,12 +43,12 @@ from magus_engines.weights.checkpoint import Checkpoint
 from magus_engines.weights.gptq import require_precision
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.auxiliary.generators import Synthesizer
-from magus_runtime.auxiliary.model_pool import Shelf
+from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.auxiliary.sound import Clap
 from magus_runtime.auxiliary.speech.whisper import Whisper, language_code
 from magus_runtime.core.memory_budget import GIB, MemoryBudget, model_bytes
-from magus_runtime.core.priority import Precedence
+from magus_runtime.core.priority import PriorityGate
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.store import IndexStore
@@ -69,21 +76,21 @@ class Service:
         bundled = Manifest.read(folder).bundled(folder) if folder else None
         self.cache = EngineCache(int(profile.runtime.engine_cache_gib * GIB), bundled=bundled)
         remote_roles = {role for remote in profile.remote.values() for role in remote.roles}
-        self.catalogue = Catalogue(profile.experts, bool(remote_roles & {"expert", "selector"}))
+        self.registry = ActionRegistry(profile.experts, bool(remote_roles & {"expert", "selector"}))
         self._models: Models | None = None
         self._indexer: Indexer | None = None
         self._can_plan = False
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._recognizer = TextRecognizer()
-        self._precedence, self._subtitles = Precedence(), SubtitleCache()
+        self._priority, self._subtitles = PriorityGate(), SubtitleCache()
         self._index_store = IndexStore(int(profile.runtime.index_cache_gib * GIB))
 
         self._resources = ExitStack()
         # Also at exit and on collection, for those who never call close().
         self._unload = weakref.finalize(self, self._resources.close)
         budget = MemoryBudget.of(self.placement.device, profile.runtime.memory_gib)
-        self._shelf = self._resources.enter_context(closing(Shelf(budget)))
-        self._whisper = Whisper(profile.hearing.speech, self._shelf, self.placement.device)
+        self._model_pool = self._resources.enter_context(closing(ModelPool(budget)))
+        self._whisper = Whisper(profile.hearing.speech, self._model_pool, self.placement.device)
 
     @property
     def indexer(self) -> Indexer:
@@ -95,10 +102,10 @@ class Service:
     def _make_indexer(self) -> Indexer:
         model, settings = self.profile.model, self.profile.long_video
         placement = Placement.resolve(model.backend, model.device, settings.precision)
-        embedder = Embedder(settings.retrieval, placement, self.cache, self._shelf)
+        embedder = Embedder(settings.retrieval, placement, self.cache, self._model_pool)
         models = embedder, self._whisper, self._recognizer
         return Indexer(
-            self._index_store, self.cache, *models, settings.gap_s, self._precedence, self._closing
+            self._index_store, self.cache, *models, settings.gap_s, self._priority, self._closing
         )
 
     def models(self, beside: Iterable[str] = ()) -> Models:
@@ -121,7 +128,7 @@ class Service:
 
     def settings(self, options: SearchOptions) -> SearchSettings:
         settings = self.profile.search_with(options)
-        self.catalogue.require(settings.actions)
+        self.registry.require(settings.actions)
         if settings.encoding is not None:
             checked_encoding(settings.encoding)
         if settings.language is not None:
@@ -146,59 +153,61 @@ class Service:
             text, choices = split_choices(text)
         if choices and not is_question:
             raise InputError(f"the task {settings.task} takes no choices; leave out one of them")
-        paths: list[MediaPath] = [*inputs.files_of(history), *_as_paths(media)]
+        paths: list[MediaPath] = [*files_of(history), *_as_paths(media)]
         kinds = self._kinds(paths)
         if settings.task == "long-video" and not set(kinds) - {"image", "document"}:
             raise InputError("the task long-video needs a video, a sound or subtitles; give one")
-        journal = Journal()
+        trace = RequestTrace()
         over_s = self.profile.long_over_s(settings.task)
-        with journal.timing("reading"):
-            footage = self.open_recordings(paths, kinds, settings, over_s, journal)
+        with trace.timing("reading"):
+            recordings = self.open_recordings(paths, kinds, settings, over_s, trace)
         infers_yes_no = bool(paths) and not is_conversation
         order = Order(text, list(choices or ()) or None, kinds, outputs or Outputs(), infers_yes_no)
 
-        with journal.paused():
-            model, perception, synthesizer = self.models(self._sure_needs(settings, footage))
-            journal.warn(*model.warnings)
+        with trace.paused():
+            model, perception, synthesizer = self.models(self._sure_needs(settings, recordings))
+            trace.warn(*model.warnings)
             if settings.task == "auto" and not self._can_plan and "planner" not in model.remotes:
-                run_blocking(cognition.warm_up(model.request()))
+                run_blocking(cognition.warm_up(model.session()))
                 self._can_plan = True
-        detail: inputs.Detail = "noted"
-        if self.catalogue.takes_advice({"image"}, settings):
+        detail: PictureDetail = "noted"
+        if self.registry.takes_advice({"image"}, settings):
             detail = "tiled" if settings.detail == "high" else "plain"
-        with journal.timing("reading"):
-            questions = [*inputs.questions_of(history), " ".join([text, *(choices or ())])]
-            reader = self._reader(journal)
-            perceived = inputs.perceive(paths, kinds, footage, reader, questions, detail)
-        scene = inputs.scene_of(list(map(Path, paths)), kinds, footage, perceived, history, labels)
-        studio = Studio(synthesizer, perception, self.profile.runtime, journal)
+        with trace.timing("reading"):
+            questions = [*questions_of(history), " ".join([text, *(choices or ())])]
+            reader = self._reader(trace)
+            perceived = perceive(paths, kinds, recordings, reader, questions, detail)
+        inputs = step_inputs_of(
+            list(map(Path, paths)), kinds, recordings, perceived, history, labels
+        )
+        generator = MediaGenerator(synthesizer, perception, self.profile.runtime, trace)
         symphony = None
-        if any(recording.is_long for recording in footage):
-            symphony = Symphony(model, perception, self.indexer, self.profile.long_video, journal)
-        return Job(model, studio, symphony, journal, self.catalogue, settings, order, scene)
+        if any(recording.is_long for recording in recordings):
+            symphony = Symphony(model, perception, self.indexer, self.profile.long_video, trace)
+        return Job(model, generator, symphony, trace, self.registry, settings, order, inputs)
 
     def prompt(
         self,
         turns: Sequence[Turn],
         options: SearchOptions,
-        journal: Journal,
+        trace: RequestTrace,
         is_tiled: bool = False,
     ) -> Prompt:
         """For the bare model, to which no recording is long. It blocks."""
-        paths: list[MediaPath] = [*inputs.files_of(turns)]
+        paths: list[MediaPath] = [*files_of(turns)]
         kinds = self._kinds(paths)
-        footage = self.open_recordings(paths, kinds, self.settings(options), math.inf, journal)
-        journal.warn(*self.model().warnings)
-        questions, reader = inputs.questions_of(turns), self._reader(journal)
-        detail: inputs.Detail = "tiled" if is_tiled else "plain"
-        percepts, _ = inputs.perceive(paths, kinds, footage, reader, questions, detail)
-        return Prompt(inputs.messages_of(turns, percepts))
+        recordings = self.open_recordings(paths, kinds, self.settings(options), math.inf, trace)
+        trace.warn(*self.model().warnings)
+        questions, reader = questions_of(turns), self._reader(trace)
+        detail: PictureDetail = "tiled" if is_tiled else "plain"
+        percepts, _ = perceive(paths, kinds, recordings, reader, questions, detail)
+        return Prompt(messages_of(turns, percepts))
 
     def open_recording(
-        self, path: MediaPath, settings: SearchSettings, journal: Journal
-    ) -> Footage:
+        self, path: MediaPath, settings: SearchSettings, trace: RequestTrace
+    ) -> InputRecording:
         """To be indexed, whatever its length. It blocks."""
-        return self.open_recordings([path], [media_kind(path)], settings, -1, journal)[0]
+        return self.open_recordings([path], [media_kind(path)], settings, -1, trace)[0]
 
     def open_recordings(
         self,
@@ -206,8 +215,8 @@ class Service:
         kinds: Sequence[str],
         settings: SearchSettings,
         over_s: float,
-        journal: Journal,
-    ) -> list[Footage]:
+        trace: RequestTrace,
+    ) -> list[InputRecording]:
         """With their subtitles, if they have any. It blocks."""
         given = []
         # Each turn of a conversation may name it again, and not in the same spelling.
@@ -216,33 +225,33 @@ class Service:
             source: Any
             if kind == "subtitles":
                 source, transcript = self._subtitles.open(path, settings.encoding)
-                journal.warn(*source.warnings)
+                trace.warn(*source.warnings)
             elif kind in ("video", "audio"):
                 source, transcript = open_media(path, device=str(self.placement.device)), None
             else:
                 continue
             is_long = source.duration_s > over_s
-            given.append(Footage(path, source, is_long, settings.language, transcript))
-        footage = with_subtitles(given)
-        has_loose_subtitles = any(each.source.kind == "subtitles" for each in footage)
-        for recording in footage:
+            given.append(InputRecording(path, source, is_long, settings.language, transcript))
+        recordings = with_subtitles(given)
+        has_loose_subtitles = any(each.source.kind == "subtitles" for each in recordings)
+        for recording in recordings:
             if not recording.transcript and (recording.is_long or not has_loose_subtitles):
-                recording.find_subtitles(self._subtitles, settings.encoding, journal)
-        return footage
+                recording.find_subtitles(self._subtitles, settings.encoding, trace)
+        return recordings
 
-    def _reader(self, journal: Journal) -> DocumentReader:
+    def _reader(self, trace: RequestTrace) -> DocumentReader:
         def index(document: Document) -> AbstractContextManager[PageIndex]:
             return self.indexer.pages(document)
 
-        return DocumentReader(self.models().perception, index, journal)
+        return DocumentReader(self.models().perception, index, trace)
 
-    def _sure_needs(self, settings: SearchSettings, footage: list[Footage]) -> list[str]:
+    def _sure_needs(self, settings: SearchSettings, recordings: list[InputRecording]) -> list[str]:
         """The other models without which the request would fail, whatever its plan."""
         if settings.plan_only:
             return []
         if settings.task in self.profile.generators:
             return [settings.task]
-        is_searched = any(each.is_long and each.source.kind == "video" for each in footage)
+        is_searched = any(each.is_long and each.source.kind == "video" for each in recordings)
         return ["retrieval"] if is_searched and settings.task != "auto" else []
 
     def _kinds(self, paths: list[MediaPath]) -> list[str]:
@@ -250,7 +259,7 @@ class Service:
         return [media_kind(path) for path in paths]
 
     def _load(self, beside: Iterable[str]) -> Models:
-        profile, runtime, shelf = self.profile, self.profile.runtime, self._shelf
+        profile, runtime, model_pool = self.profile, self.profile.runtime, self._model_pool
         given = dict(profile.model) | dict(runtime)
         options = ModelOptions(**{field.name: given[field.name] for field in fields(ModelOptions)})
         sizes_bytes = needed_bytes(Checkpoint.outline(profile.model.name), self.placement, runtime)
@@ -261,11 +270,11 @@ class Service:
 
                 remote = RemoteModel(Endpoint(name, **keys.model_dump(exclude={"roles"})))
                 remotes |= dict.fromkeys(keys.roles, resources.enter_context(closing(remote)))
-            resources.enter_context(shelf.reserve(sizes_bytes))
+            resources.enter_context(model_pool.reserve(sizes_bytes))
             recipes = {name: Recipe(name, **keys) for name, keys in profile.generators.items()}
             device = str(self.placement.device)
             synthesizer = Synthesizer(
-                recipes, profile.model.backend, device, self.cache, shelf, self._precedence
+                recipes, profile.model.backend, device, self.cache, model_pool, self._priority
             )
             for name in beside:
                 if name in recipes:
@@ -275,14 +284,14 @@ class Service:
 
             checkpoint = Checkpoint.open(profile.model.name)
             model = LocalModel(
-                checkpoint, self.placement, options, self.cache, self._precedence, remotes
+                checkpoint, self.placement, options, self.cache, self._priority, remotes
             )
             resources.callback(model.close)
             hearing = profile.hearing
             perception = Perception(
                 model,
                 self._whisper,
-                Clap(hearing.sound, shelf, self.placement.device),
+                Clap(hearing.sound, model_pool, self.placement.device),
                 self._recognizer,
                 profile.model.video_frames,
                 hearing.max_s,

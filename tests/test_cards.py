@@ -166,7 +166,7 @@ def fetch(service, name, synthesizer=None):
         service.indexer.whisper.digest(service.cache)
     else:
         with Clap(
-            service.profile.hearing.sound, service._shelf, service.placement.device
+            service.profile.hearing.sound, service._model_pool, service.placement.device
         )._loaded():
             pass
 

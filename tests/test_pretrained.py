@@ -51,7 +51,7 @@ def test_fp32_logits_and_confidence_match(load, stock, picture, backend):
     want = stock.logits(inputs, tokens)
     torch.testing.assert_close(forced_logits(model, prompt, tokens), want, atol=1e-3, rtol=0)
 
-    reply = asyncio.run(model.request().generate(prompt, 12, ignore_end=True))
+    reply = asyncio.run(model.session().generate(prompt, 12, ignore_end=True))
     assert reply.tokens == tokens
     mean_probability = want.softmax(1)[range(12), tokens].mean().item()
     assert reply.confidence == pytest.approx(mean_probability, abs=1e-4)

@@ -36,7 +36,7 @@ def branches(
 
     async def generate(num_tokens: int) -> None:
         # Sampled afresh, or a run would find the tokens of the one before it in the cache.
-        request, seed = model.request(), next(seeds)
+        request, seed = model.session(), next(seeds)
         sample = partial(request.generate, temperature=1.0, top_p=top_p, seed=seed, ignore_end=True)
         await asyncio.gather(*(sample(prompt, num_tokens) for prompt in prompts))
 

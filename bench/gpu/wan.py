@@ -14,7 +14,7 @@ from bench import random_wan
 from bench.report import seconds
 from magus.profile import load_profile
 from magus_engines.diffusion import load
-from magus_engines.diffusion.recipe import Batch, Recipe
+from magus_engines.diffusion.recipe import Recipe, SampleBatch
 from magus_engines.diffusion.repository import Repository
 from magus_engines.storage.cache import EngineCache
 
@@ -35,7 +35,7 @@ def measure(folder: Path, device: torch.device, tiny: bool) -> Iterator[dict[str
     ).to(device)
 
     def ours(prompt: str, steps: int) -> np.ndarray:
-        return generator.sample(Batch(replace(recipe, steps=steps), [prompt], [0])).arrays[0]
+        return generator.sample(SampleBatch(replace(recipe, steps=steps), [prompt], [0])).arrays[0]
 
     def theirs(prompt: str, steps: int) -> np.ndarray:
         return pipeline(

@@ -27,10 +27,10 @@ from magus_engines.runners.step import Indices, Step
 from magus_kernels.attention_plan import MAX_TILE_SIZE, plan_work
 from magus_runtime.core import sampling
 from magus_runtime.core.executor import Executor
-from magus_runtime.core.priority import Precedence
+from magus_runtime.core.priority import PriorityGate
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.core.step_loop import StepLoop
-from magus_runtime.llm.calls import Account, GenerateCall, Pick
+from magus_runtime.llm.calls import GenerateCall, Pick, RequestUsage
 from magus_runtime.llm.constraints import Constraint
 from magus_runtime.llm.messages import ChatTokenizer, EncodedPrompt
 
@@ -130,18 +130,18 @@ def _step_ms(
 
     def call(i: int) -> GenerateCall:
         prompt = EncodedPrompt([1 + i % num_requests] * prefix + [100 + i])
-        given = accounts[i % num_requests], prompt, _TOKENIZER, runs + 20, Constraint()
+        given = usages[i % num_requests], prompt, _TOKENIZER, runs + 20, Constraint()
         return GenerateCall(*given, temperature=0.7, seed=i)
 
     async def generate() -> None:
         await asyncio.gather(*(loop.run(call(i)) for i in range(_CALLS)))
 
-    accounts = [Account() for _ in range(num_requests)]
+    usages = [RequestUsage() for _ in range(num_requests)]
     scheduler = Scheduler(_RUNTIME.kv_pool_tokens, _RUNTIME.step_tokens, 1, lambda span: True)
     with (
         patch.object(decoder, "run", run),
         patch("magus_runtime.core.executor.to_host", to_host),
-        closing(StepLoop(scheduler, Executor(decoder, None), Precedence(), overlaps)) as loop,
+        closing(StepLoop(scheduler, Executor(decoder, None), PriorityGate(), overlaps)) as loop,
     ):
         asyncio.run(generate())
     return 1000 * float(np.median(np.diff(arrivals[-runs - 11 : -10])))

@@ -21,7 +21,7 @@ from bench import random_omni
 from magus_engines.layers.config import ModelConfig
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.placement import Placement
-from magus_engines.runners.cuda_graphs import GraphPool, Recording
+from magus_engines.runners.cuda_graphs import CapturedGraphs, GraphPool
 from magus_engines.weights.checkpoint import Checkpoint
 
 _H100_PROCESSORS = 132
@@ -56,10 +56,10 @@ def weights(device: str, **text_changes: Any) -> Weights:
 
 
 def graph_pool() -> GraphPool:
-    def record(work: Callable[[Callable[[], None]], Any]) -> Recording[Any]:
+    def record(work: Callable[[Callable[[], None]], Any]) -> CapturedGraphs[Any]:
         graph = SimpleNamespace(replay=lambda: launches.update(["graphs"]))
         pieces: list[Any] = [graph]
-        return Recording(pieces, work(lambda: pieces.append(graph)))
+        return CapturedGraphs(pieces, work(lambda: pieces.append(graph)))
 
     return cast(GraphPool, SimpleNamespace(record=record))
 

@@ -88,7 +88,7 @@ def evenly_spaced(
             )
             for _, text, choices, answer, _ in questions(video, labels):
                 if choices:
-                    picked, _ = asyncio.run(choose(peer.model().request(), parts, text, choices))
+                    picked, _ = asyncio.run(choose(peer.model().session(), parts, text, choices))
                     num_right += picked == answer
     return num_right
 

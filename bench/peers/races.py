@@ -81,7 +81,7 @@ def decoding(service: Service, branches: int) -> dict[str, Any]:
 
 async def decode_rate(model: LocalModel, branches: int, run: int) -> float:
     """Through the whole runtime. The branches' own prompt tokens are in the time."""
-    prefix, request = f"{run}{' word' * _PREFIX_TOKENS}", model.request()
+    prefix, request = f"{run}{' word' * _PREFIX_TOKENS}", model.session()
     await request.generate(user_prompt(model, prefix), 1)
     prompts = [
         replace(user_prompt(model, prefix), reply_start=f"{branch}") for branch in range(branches)

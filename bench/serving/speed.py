@@ -13,19 +13,19 @@ from bench.serving.launch import launched, metric, wait_for
 from magus.benchmark import endpoint
 from magus.benchmark.local import forget_indexes
 from magus.benchmark.traffic import Trial
-from magus.benchmark.workloads import WORKLOADS, Load, Plan
+from magus.benchmark.workloads import WORKLOADS, BenchPlan, Load
 from magus.profile import load_profile
 from magus_engines.storage.cache import cache_dir
 from magus_runtime.llm.messages import Message, Prompt
 
-_DECODE_BOUND = Plan(workload="decode", loads=[Load(2, clients=1), Load(16, clients=8)] * 3)
+_DECODE_BOUND = BenchPlan(workload="decode", loads=[Load(2, clients=1), Load(16, clients=8)] * 3)
 _CROWD = 50
-_CROWDED = Plan(workload="decode", loads=[Load(_CROWD, _CROWD)], tokens=64, prompt_words=96)
+_CROWDED = BenchPlan(workload="decode", loads=[Load(_CROWD, _CROWD)], tokens=64, prompt_words=96)
 _QUESTIONS = ("What is in the picture?", "Which colour stands out most?")
 _NUM_SHORT, _SHORT_TOKENS = 9, 8
 
 
-def under_load(url: str, plan: Plan) -> dict[str, Any]:
+def under_load(url: str, plan: BenchPlan) -> dict[str, Any]:
     (result,) = asyncio.run(endpoint.measure(url, None, None, load_profile("small"), [plan]))
     return result
 
@@ -104,7 +104,7 @@ def _ask(url: str, photo: Path, text: str) -> tuple[float, float]:
 
     async def ask() -> None:
         async with endpoint.connect(url) as http:
-            server = endpoint.Endpoint(http, "magus-base", load_profile("small"))
+            server = endpoint.EndpointTarget(http, "magus-base", load_profile("small"))
             trial.arrived_at = time.perf_counter()
             await server.complete(trial, prompt, trial.tokens)
             trial.ended_at = time.perf_counter()

@@ -20,7 +20,7 @@ from magus.validation import unknown
 from magus_engines.errors import InputError
 
 
-class Catalogue:
+class ActionRegistry:
     def __init__(
         self, experts: Mapping[str, ExpertSettings], has_remote_experts: bool = False
     ) -> None:

@@ -8,27 +8,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 from magus.agents import cognition
-from magus.agents.action_registry import Catalogue
+from magus.agents.action_registry import ActionRegistry
 from magus.agents.cognition import Plan
 from magus.agents.generation.prompt_writing import describe_goal
-from magus.agents.generation.search import Effort, Generation, Goal
-from magus.agents.reasoning.answering import Answering
+from magus.agents.generation.search import Effort, GenerationSearch, Goal
+from magus.agents.reasoning.answering import AnswerAgent
 from magus.agents.reasoning.default_search import DefaultSearch
-from magus.agents.reasoning.expert_search import Reasoning
+from magus.agents.reasoning.expert_search import ExpertSearch
 from magus.agents.symphony import Symphony
 from magus.pipeline import trace_page
-from magus.pipeline.media_generator import Confirm, Studio
+from magus.pipeline.media_generator import Confirm, MediaGenerator
 from magus.pipeline.outputs import Outputs
 from magus.pipeline.question import Question
-from magus.pipeline.recording import Footage
-from magus.pipeline.step_inputs import Scene, Searched
-from magus.pipeline.trace import Journal, current_step
+from magus.pipeline.recording import InputRecording
+from magus.pipeline.step_inputs import SearchResult, StepInputs
+from magus.pipeline.trace import RequestTrace, current_step
 from magus.profile import SearchSettings
 from magus.result import Artifact, Evidence, Node, PlanStep, Result, Trace, Usage
 from magus.tasks import cancel_all
 from magus_engines.errors import InputError, first_line
 from magus_runtime.concurrency import in_thread
-from magus_runtime.llm.local import LocalModel, Request
+from magus_runtime.llm.local import LocalModel, ModelSession
 from magus_runtime.media import Picture
 from magus_runtime.media.layout import Box
 
@@ -45,7 +45,7 @@ class Order(NamedTuple):
 
 
 class _Delivery(NamedTuple):
-    searched: Searched
+    searched: SearchResult
     artifact: Artifact | None = None
     goal: str = ""  # what the artifact was to be
 
@@ -54,15 +54,15 @@ class _Delivery(NamedTuple):
         return self.searched.nodes[self.searched.best]
 
 
-def usage_of(request: Request, journal: Journal) -> Usage:
-    account = request.account
+def usage_of(request: ModelSession, trace: RequestTrace) -> Usage:
+    usage = request.usage
     return Usage(
-        calls=account.calls,
-        prompt_tokens=account.prompt_tokens,
-        cached_tokens=account.cached_tokens,
-        generated_tokens=account.generated_tokens,
-        seconds=journal.elapsed_s,
-        backends=request.backends | journal.backends,
+        calls=usage.calls,
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        generated_tokens=usage.generated_tokens,
+        seconds=trace.elapsed_s,
+        backends=request.backends | trace.backends,
     )
 
 
@@ -71,26 +71,26 @@ class Job:
     """A request whose files are read and whose model is loaded."""
 
     model: LocalModel
-    studio: Studio
+    generator: MediaGenerator
     symphony: Symphony | None  # if a recording is long
-    journal: Journal
-    catalogue: Catalogue
+    trace: RequestTrace
+    registry: ActionRegistry
     settings: SearchSettings
     order: Order
-    scene: Scene
+    inputs: StepInputs
     confirm: Confirm | None = None  # asked before a step passes a limit
     on_saved: Callable[[Path], object] = lambda path: None
     effort: Effort = "searched"
     is_bare: bool = False  # the text is a generator's prompt and no request, so it gets no reply
     streams: bool = False  # whether a reply that is final as it is written is announced in tokens
-    request: Request = field(init=False)
+    request: ModelSession = field(init=False)
 
     def __post_init__(self) -> None:
-        self.request = self.model.request()
+        self.request = self.model.session()
 
     async def run(self) -> Result:
         plan = await self._plan()
-        self.journal.listener("plan", asdict(plan))
+        self.trace.listener("plan", asdict(plan))
         deliveries = {} if self.settings.plan_only else await self._deliberate(plan.steps)
         text, confidence = await self._reply(plan, deliveries)
 
@@ -105,23 +105,23 @@ class Job:
             for step in range(len(plan.steps))
         ]
         if "deadline" in stops:
-            self.journal.warn("the deadline ended the search; this is the best found by then")
+            self.trace.warn("the deadline ended the search; this is the best found by then")
         result = Result(
             text=text,
             confidence=confidence,
             plan=plan.steps,
             artifacts=[d.artifact for d in deliveries.values() if d.artifact],
             evidence=[e for delivery in deliveries.values() for e in delivery.searched.evidence],
-            warnings=self.journal.warnings,
+            warnings=self.trace.warnings,
             trace=Trace(plan.intent, nodes, stops),
-            usage=usage_of(self.request, self.journal),
+            usage=usage_of(self.request, self.trace),
         )
         if path := self.order.outputs.trace:
             searches = {step: delivery.searched for step, delivery in deliveries.items()}
             try:
                 page = await asyncio.to_thread(
                     trace_page.render,
-                    *(self.order.text, result, searches, self.journal.spans, self.scene),
+                    *(self.order.text, result, searches, self.trace.spans, self.inputs),
                 )
                 path.write_text(page, "utf-8")
             except OSError as error:  # no reason to lose the result
@@ -134,16 +134,16 @@ class Job:
             return cognition.plain_plan(text, kinds)
         if task != "auto":
             return Plan(text, [PlanStep("generate", task, text, [])])
-        with self.journal.timing("planning"):
+        with self.trace.timing("planning"):
             return await cognition.make_plan(
                 self.request,
                 text,
                 kinds,
-                self.scene.parts,
+                self.inputs.parts,
                 is_closed=bool(choices),
                 max_revisions=self.settings.plan_revisions,
-                system=[message for message in self.scene.history if message.role == "system"],
-                warn=self.journal.warn,
+                system=[message for message in self.inputs.history if message.role == "system"],
+                warn=self.trace.warn,
             )
 
     async def _deliberate(self, steps: list[PlanStep]) -> dict[int, _Delivery]:
@@ -154,16 +154,16 @@ class Job:
             if step.task == "generate":
                 try:
                     self.order.outputs.require_folder()
-                    max_samples[index] = await self.studio.admit(step.modality, self.confirm)
+                    max_samples[index] = await self.generator.admit(step.modality, self.confirm)
                 except Exception as error:
                     errors[index] = error
 
         if self.symphony and any(step.task == "understand" for step in steps):
-            await self.symphony.index(self.scene.footage)
+            await self.symphony.index(self.inputs.recordings)
 
         expires_at = None
         if (deadline_s := self.settings.deadline) is not None:
-            expires_at = asyncio.get_running_loop().time() + deadline_s - self.journal.elapsed_s
+            expires_at = asyncio.get_running_loop().time() + deadline_s - self.trace.elapsed_s
         deliveries: dict[int, _Delivery] = {}
 
         async def carry_out(index: int, step: PlanStep) -> None:
@@ -171,16 +171,18 @@ class Job:
             if awaited := [tasks[used] for used in step.uses if used in tasks]:
                 await asyncio.wait(awaited)
             try:
-                scene = await self._scene_with(
+                inputs = await self._inputs_with(
                     [deliveries[i] for i in step.uses if i in deliveries]
                 )
                 deliveries[index] = await (
-                    self._generate(step, scene, max_samples[index], expires_at)
+                    self._generate(step, inputs, max_samples[index], expires_at)
                     if step.task == "generate"
-                    else self._understand(step, scene, expires_at, self.streams and len(steps) == 1)
+                    else self._understand(
+                        step, inputs, expires_at, self.streams and len(steps) == 1
+                    )
                 )
                 for evidence in deliveries[index].searched.evidence:
-                    self.journal.announce("evidence", asdict(evidence))
+                    self.trace.announce("evidence", asdict(evidence))
             except Exception as error:
                 errors[index] = error
 
@@ -201,27 +203,27 @@ class Job:
                     raise type(cause)(f"{cause} (for text alone, use the task answer)") from cause
                 raise cause
             what = "answer" if is_answer else steps[index].modality
-            self.journal.warn(f"the {what} was skipped: {first_line(cause)}")
+            self.trace.warn(f"the {what} was skipped: {first_line(cause)}")
         return dict(sorted(deliveries.items()))
 
-    async def _scene_with(self, used: list[_Delivery]) -> Scene:
-        scene = self.scene
+    async def _inputs_with(self, used: list[_Delivery]) -> StepInputs:
+        inputs = self.inputs
         for delivery in used:
-            result = Scene(texts=[delivery.goal or delivery.best.text])
+            result = StepInputs(texts=[delivery.goal or delivery.best.text])
             if delivery.artifact:
                 (media,) = delivery.searched.media[delivery.searched.best]
-                percept = await self.studio.perceive(media, len(scene.paths) + len(used))
+                percept = await self.generator.perceive(media, len(inputs.paths) + len(used))
                 picture = media if isinstance(media, Picture) else None
                 result = replace(result, kinds=percept.kinds, parts=percept.parts, picture=picture)
-            scene = scene.followed_by(result)
-        return scene
+            inputs = inputs.followed_by(result)
+        return inputs
 
     async def _understand(
-        self, step: PlanStep, scene: Scene, expires_at: float | None, streams: bool
+        self, step: PlanStep, inputs: StepInputs, expires_at: float | None, streams: bool
     ) -> _Delivery:
         question = self.order.question(step.instruction)
-        scene = await self._glancing_at(scene, [f for f in scene.footage if not f.is_indexed])
-        if self.symphony and any(recording.is_indexed for recording in scene.footage):
+        inputs = await self._glancing_at(inputs, [f for f in inputs.recordings if not f.is_indexed])
+        if self.symphony and any(recording.is_indexed for recording in inputs.recordings):
             return _Delivery(
                 await self.symphony.answer(
                     self.request,
@@ -229,58 +231,64 @@ class Job:
                     step.instruction,
                     self.order.choices,
                     list(question.options.values()),
-                    scene,
+                    inputs,
                     expires_at,
                 )
             )
-        actions, warnings = self.catalogue.for_reasoning(scene.kinds, self.settings)
-        self.journal.warn(*warnings)
-        answering = Answering(self.request, self.journal, self.settings, question, scene)
-        if self.catalogue.takes_advice(scene.kinds, self.settings):
-            searched = await Reasoning(answering, self.studio, actions).run(expires_at)
+        actions, warnings = self.registry.for_reasoning(inputs.kinds, self.settings)
+        self.trace.warn(*warnings)
+        agent = AnswerAgent(self.request, self.trace, self.settings, question, inputs)
+        if self.registry.takes_advice(inputs.kinds, self.settings):
+            searched = await ExpertSearch(agent, self.generator, actions).run(expires_at)
         else:
-            search = DefaultSearch(answering, self.studio.perception)
+            search = DefaultSearch(agent, self.generator.perception)
             searched = await search.run(expires_at, streams)
         score = searched.nodes[searched.best].score or 0.0
         evidence = [
             Evidence(recording.name, 0.0, recording.duration_s, score, "taken as a whole")
-            for recording in scene.footage
+            for recording in inputs.recordings
         ]
         pages = searched.evidence or [
             Evidence(page.file, 0.0, 0.0, score, "taken as a whole", page.number, [*Box()])
-            for page in scene.pages
+            for page in inputs.pages
             if page.lines is not None
         ]
         return _Delivery(searched._replace(evidence=[*pages, *evidence]))
 
-    async def _glancing_at(self, scene: Scene, footage: list[Footage]) -> Scene:
+    async def _glancing_at(
+        self, inputs: StepInputs, recordings: list[InputRecording]
+    ) -> StepInputs:
         """With the long ones among these perceived as if they were short."""
-        for recording in (recording for recording in footage if recording.is_long):
-            percept = await in_thread(recording.perceive, self.studio.perception, len(scene.paths))
-            self.journal.backends |= percept.backends
-            self.journal.warn_of(recording.path, percept.warnings)
-            scene = scene.followed_by(Scene(kinds=percept.kinds, parts=percept.parts))
-        return scene
+        for recording in (recording for recording in recordings if recording.is_long):
+            percept = await in_thread(
+                recording.perceive, self.generator.perception, len(inputs.paths)
+            )
+            self.trace.backends |= percept.backends
+            self.trace.warn_of(recording.path, percept.warnings)
+            inputs = inputs.followed_by(StepInputs(kinds=percept.kinds, parts=percept.parts))
+        return inputs
 
     async def _generate(
-        self, step: PlanStep, scene: Scene, max_samples: float, expires_at: float | None
+        self, step: PlanStep, inputs: StepInputs, max_samples: float, expires_at: float | None
     ) -> _Delivery:
-        modality, scene = step.modality, await self._glancing_at(scene, scene.footage)
+        modality, inputs = step.modality, await self._glancing_at(inputs, inputs.recordings)
         description = step.instruction
         if not self.is_bare:
-            with self.journal.timing(f"{modality}: prompts"):
+            with self.trace.timing(f"{modality}: prompts"):
                 description = await describe_goal(
-                    self.request.playing("prompter"),
+                    self.request.client("prompter"),
                     modality,
                     step.instruction,
                     self.order.text,
-                    scene.parts,
-                    scene.texts,
+                    inputs.parts,
+                    inputs.texts,
                 )
-        reference = None if modality == "audio" else await scene.reference()
+        reference = None if modality == "audio" else await inputs.reference()
         goal = Goal(modality, description, reference, max_samples, self.effort)
-        experts = self.catalogue.for_generation(modality, self.settings)
-        search = Generation(self.request, self.studio, self.journal, self.settings, goal, experts)
+        experts = self.registry.for_generation(modality, self.settings)
+        search = GenerationSearch(
+            self.request, self.generator, self.trace, self.settings, goal, experts
+        )
         try:
             searched = await search.run(expires_at)
         except asyncio.CancelledError:
@@ -309,14 +317,14 @@ class Job:
                 is_closed = bool(self.order.question(plan.steps[step].instruction).options)
                 if confidence is not None and confidence < (threshold := self.settings.threshold):
                     shown = math.floor(100 * confidence) / 100  # never up to the threshold
-                    self.journal.warn(
+                    self.trace.warn(
                         f"the answer may be wrong: its confidence, {shown:.2f}, is below the "
                         f"threshold of {threshold:g}"
                     )
         if is_closed or self.is_bare or not made:
             return answer or "", confidence
-        with self.journal.timing("speaking"):
+        with self.trace.timing("speaking"):
             goals = {d.artifact.modality: d.goal for d in deliveries.values() if d.artifact}
-            speaker, max_tokens = self.request.playing("speaker"), self.settings.advice_tokens
-            text = await cognition.speak(speaker, answer, goals, max_tokens, self.journal.warn)
+            speaker, max_tokens = self.request.client("speaker"), self.settings.advice_tokens
+            text = await cognition.speak(speaker, answer, goals, max_tokens, self.trace.warn)
         return text, confidence

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from magus_runtime.llm.calls import Generation
-from magus_runtime.llm.client import NoChoiceError, Player, PromptTooLongError
+from magus_runtime.llm.client import ModelClient, NoChoiceError, PromptTooLongError
 from magus_runtime.llm.messages import Message, Prompt
 
 # About the 512 tokens that Wan reads. In bytes, because those bound the tokens in any script.
@@ -18,7 +18,9 @@ _MIN_CONFIDENCE = 0.05
 _END_CHARS = 200
 
 
-async def pick(model: Player, prompt: Prompt, options: Sequence[str]) -> Sequence[float] | None:
+async def pick(
+    model: ModelClient, prompt: Prompt, options: Sequence[str]
+) -> Sequence[float] | None:
     """Each option's probability, or None if the model wanted none or the prompt does not fit."""
     try:
         choice = await model.choose(prompt, options)
@@ -28,7 +30,7 @@ async def pick(model: Player, prompt: Prompt, options: Sequence[str]) -> Sequenc
     return choice.probabilities if is_meant else None
 
 
-async def say(model: Player, prompt: Prompt, max_tokens: int, until: str = "") -> Generation:
+async def say(model: ModelClient, prompt: Prompt, max_tokens: int, until: str = "") -> Generation:
     """The model's reply, which is empty if it is garbage or if the prompt does not fit."""
     nothing = Generation("", [], [], is_complete=True)
     try:

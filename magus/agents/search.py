@@ -19,26 +19,26 @@ class Scored(Generic[C]):
     score: float
 
 
-class Sprout(NamedTuple, Generic[C]):
+class PendingNode(NamedTuple, Generic[C]):
     actions: list[int]  # in the order in which they were applied
     parent: C | None
 
 
-class Grown(NamedTuple, Generic[C]):
+class ScoredNode(NamedTuple, Generic[C]):
     actions: list[int]
     parent: int | None
     score: float
     content: C
 
 
-class Outcome(NamedTuple, Generic[C]):
-    nodes: list[Grown[C]]  # the scored ones; a parent is an index into this list
-    best: Grown[C]
+class SearchTree(NamedTuple, Generic[C]):
+    nodes: list[ScoredNode[C]]  # the scored ones; a parent is an index into this list
+    best: ScoredNode[C]
     stop: str
 
 
 class Agents(Protocol[C]):
-    async def grow(self, sprouts: list[Sprout[C]]) -> list[Coroutine[Any, Any, Scored[C]]]:
+    async def grow(self, unscored: list[PendingNode[C]]) -> list[Coroutine[Any, Any, Scored[C]]]:
         """Does what a round's nodes do together, and returns what is left for each."""
 
     async def rank(self, node: C) -> list[int]:
@@ -56,15 +56,15 @@ async def search(
     threshold: float,
     expires_at: float | None,
     ordered: bool = False,
-    on_scored: Callable[[int, Grown[C]], None] = lambda id_, node: None,
-) -> Outcome[C]:
+    on_scored: Callable[[int, ScoredNode[C]], None] = lambda id_, node: None,
+) -> SearchTree[C]:
     """`expires_at` is on the event loop's clock. The root is always finished, even past it."""
     selects = settings.expansion != "all"
     expansion = Expansion.__members__["selector" if selects else "all"]
     scheduler = BeamScheduler(
         num_actions, settings.beam, settings.depth, threshold, expansion, ordered
     )
-    sprouts: dict[int, Sprout[C]] = {0: Sprout([], None)}
+    unscored: dict[int, PendingNode[C]] = {0: PendingNode([], None)}
     contents: dict[int, C] = {}
 
     async def open_round() -> list[int]:
@@ -73,12 +73,14 @@ async def search(
         nodes = scheduler.nodes
         for id_ in ids:
             parent = nodes[id_].parent or 0
-            used = sprouts[parent].actions
-            sprouts[id_] = Sprout([*used, *set(nodes[id_].actions) - set(used)], contents[parent])
+            used = unscored[parent].actions
+            unscored[id_] = PendingNode(
+                [*used, *set(nodes[id_].actions) - set(used)], contents[parent]
+            )
         return ids
 
     async def run_round(ids: list[int]) -> None:
-        work = await agents.grow([sprouts[id_] for id_ in ids])
+        work = await agents.grow([unscored[id_] for id_ in ids])
         tasks = dict(zip(ids, map(asyncio.create_task, work), strict=True))
         pending = dict(tasks)
         try:
@@ -88,7 +90,9 @@ async def search(
                 scored = pending.pop(id_).result()
                 contents[id_] = scored.content
                 parent = scheduler.nodes[id_].parent
-                on_scored(id_, Grown(sprouts[id_].actions, parent, scored.score, scored.content))
+                on_scored(
+                    id_, ScoredNode(unscored[id_].actions, parent, scored.score, scored.content)
+                )
                 for later in scheduler.report(id_, scored.score):
                     pending.pop(later).cancel()
         finally:
@@ -112,12 +116,12 @@ async def search(
 
     # Unscored nodes are all in the last round, so leaving them out moves no parent's index.
     grown = {
-        id_: Grown(sprouts[id_].actions, node.parent, node.score, contents[id_])
+        id_: ScoredNode(unscored[id_].actions, node.parent, node.score, contents[id_])
         for id_, node in enumerate(scheduler.nodes)
         if node.score is not None
     }
     assert scheduler.best is not None
-    return Outcome(list(grown.values()), grown[scheduler.best], stop)
+    return SearchTree(list(grown.values()), grown[scheduler.best], stop)
 
 
 def seed_of(settings: SearchSettings, identity: list[str]) -> int:

@@ -43,7 +43,7 @@ def run_batch(service: Service, questions: Path, out: Path, search: SearchSettin
     rows, line_errors = read_rows(questions)
     if out.exists() and out.samefile(questions):
         raise InputError(f"{out} is the questions file; choose another --out file")
-    return Batch(service, search, out).run(rows, line_errors)
+    return BatchRunner(service, search, out).run(rows, line_errors)
 
 
 def settings_record(service: Service, profile: Profile, search: SearchSettings) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _lacks_sound_names(answer: OutputRow) -> bool:
     return any(f"{OTHER_SOUND} {UNHEARD}" in warning for warning in answer.get("warnings", ()))
 
 
-class Batch:
+class BatchRunner:
     """Fills one file of answers. `magus eval` extends it for each of its arms."""
 
     label = "Answering"

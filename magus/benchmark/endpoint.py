@@ -13,15 +13,15 @@ from typing import Any, Self, cast
 import httpx2
 import numpy as np
 
-from magus.agents.action_registry import Catalogue
-from magus.agents.reasoning.answering import Answering
-from magus.agents.reasoning.expert_search import Reasoning
+from magus.agents.action_registry import ActionRegistry
+from magus.agents.reasoning.answering import AnswerAgent
+from magus.agents.reasoning.expert_search import ExpertSearch
 from magus.benchmark import traffic
 from magus.benchmark.traffic import Figures, Trial
-from magus.benchmark.workloads import WORKLOADS, Plan
+from magus.benchmark.workloads import WORKLOADS, BenchPlan
 from magus.pipeline.question import Question
-from magus.pipeline.step_inputs import Scene
-from magus.pipeline.trace import Journal
+from magus.pipeline.step_inputs import StepInputs
+from magus.pipeline.trace import RequestTrace
 from magus.profile import Profile
 from magus.validation import unknown
 from magus_engines.errors import InputError, MagusError, first_line
@@ -34,11 +34,11 @@ _TIMEOUT = httpx2.Timeout(3600, connect=30)  # under overload, the wait is what 
 
 
 async def measure(
-    url: str, model: str | None, api_key: str | None, profile: Profile, plans: Sequence[Plan]
+    url: str, model: str | None, api_key: str | None, profile: Profile, plans: Sequence[BenchPlan]
 ) -> list[Figures]:
     """`profile` words the calls that are replayed."""
     async with connect(url, api_key) as http:
-        server = await Endpoint.found(http, model, profile)
+        server = await EndpointTarget.found(http, model, profile)
         for plan in plans:
             if not (server.is_magus or WORKLOADS[plan.workload].needs_only_the_main_model):
                 raise InputError(f"{plan.workload} needs a magus server, and its model magus")
@@ -69,7 +69,7 @@ def connect(url: str, api_key: str | None = None) -> httpx2.AsyncClient:
     raise InputError(f"--url {url!r} is no URL; give one such as http://127.0.0.1:8000")
 
 
-class Endpoint:
+class EndpointTarget:
     def __init__(self, http: httpx2.AsyncClient, model: str, profile: Profile) -> None:
         self._http, self.model, self._profile = http, model, profile
         self.is_magus = model == "magus"
@@ -153,12 +153,12 @@ class Endpoint:
     async def _replay(self, trial: Trial) -> None:
         """The search itself runs here, so each call starts when it would in magus."""
         settings = self._profile.search_with(trial.workload.options or {})
-        scene = Scene(kinds=frozenset(["image"]), parts=[picture_of(trial)])
-        actions, _ = Catalogue({}).for_reasoning(scene.kinds, settings)
+        inputs = StepInputs(kinds=frozenset(["image"]), parts=[picture_of(trial)])
+        actions, _ = ActionRegistry({}).for_reasoning(inputs.kinds, settings)
         player, no_studio = cast(Any, _Replayer(self, trial)), cast(Any, None)
         question = Question.parse(trial.text)
-        answering = Answering(player, Journal(), settings, question, scene)
-        await Reasoning(answering, no_studio, actions).run()
+        agent = AnswerAgent(player, RequestTrace(), settings, question, inputs)
+        await ExpertSearch(agent, no_studio, actions).run()
 
     async def _events(self, route: str, body: dict[str, Any]) -> AsyncIterator[tuple[str, Any]]:
         async with self._http.sse(route, method="POST", json=body | {"stream": True}) as source:
@@ -174,10 +174,10 @@ class Endpoint:
 class _Replayer:
     """Plays every role of one search. A choice is a call for one token."""
 
-    server: Endpoint
+    server: EndpointTarget
     trial: Trial
 
-    def playing(self, role: str) -> Self:
+    def client(self, role: str) -> Self:
         return self
 
     async def generate(self, prompt: Prompt, max_tokens: int, **_: object) -> Generation:

@@ -16,7 +16,7 @@ import torch
 from magus.benchmark import traffic
 from magus.benchmark.meter import Meter
 from magus.benchmark.traffic import Figures, Trial, covered_s
-from magus.benchmark.workloads import Plan
+from magus.benchmark.workloads import BenchPlan
 from magus.pipeline.outputs import Outputs
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
@@ -26,14 +26,14 @@ from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.concurrency import in_thread
 from magus_runtime.core.memory_budget import GIB
 from magus_runtime.index.store import IndexStore, describe
-from magus_runtime.llm.calls import Tap
+from magus_runtime.llm.calls import TokenCallback
 from magus_runtime.llm.messages import Message, Prompt
 
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 _PROMPT_ROOM_TOKENS = 64
 
 
-def measure(profile: Profile, plan: Plan, folder: Path) -> Figures:
+def measure(profile: Profile, plan: BenchPlan, folder: Path) -> Figures:
     """What is generated goes into `folder`."""
 
     async def run(target: _Runtime) -> Figures:
@@ -67,12 +67,12 @@ class _Runtime:
         given = trial.text, trial.media, workload.choices, service.settings(options)
         job = await in_thread(service.prepare, *given, self._outputs)
         job.request.ignores_end = workload.needs_only_the_main_model
-        job.journal.listener = lambda name, _: trial.note_output() if name == "node" else None
+        job.trace.listener = lambda name, _: trial.note_output() if name == "node" else None
         trial.count(asdict((await job.run()).usage))
         if job.symphony:
-            trial.stages_s["indexing"] = job.journal.paused_s
-        for stage in dict.fromkeys(span.stage for span in job.journal.spans):
-            spans = (span for span in job.journal.spans if span.stage == stage)
+            trial.stages_s["indexing"] = job.trace.paused_s
+        for stage in dict.fromkeys(span.stage for span in job.trace.spans):
+            spans = (span for span in job.trace.spans if span.stage == stage)
             trial.stages_s[stage] = covered_s((span.start_s, span.end_s) for span in spans)
 
     async def _decode(self, trial: Trial) -> None:
@@ -80,12 +80,14 @@ class _Runtime:
             trial.note_output()
             return False
 
-        request, prompt = self._model.request(), Prompt([Message("user", [trial.text])])
+        request, prompt = self._model.session(), Prompt([Message("user", [trial.text])])
         if trial.tokens > (room := self._model.max_length - _PROMPT_ROOM_TOKENS):
             raise InputError(f"the KV pool and the context window allow --tokens {room} at most")
-        reply = await request.generate(prompt, trial.tokens, ignore_end=True, tap=Tap(take))
+        reply = await request.generate(
+            prompt, trial.tokens, ignore_end=True, tap=TokenCallback(take)
+        )
         traffic.require_length(len(reply.tokens), trial.tokens)
-        trial.count(asdict(request.account))
+        trial.count(asdict(request.usage))
 
     @contextmanager
     def watching(self, trials: Sequence[Trial]) -> Iterator[Figures]:
@@ -131,4 +133,4 @@ def _peak_bytes() -> int:
 def carry_out(order: Path) -> None:
     """Replaces the order by its figures."""
     profile, plan = json.loads(order.read_text())
-    order.write_text(json.dumps(measure(Profile(**profile), Plan(**plan), order.parent)))
+    order.write_text(json.dumps(measure(Profile(**profile), BenchPlan(**plan), order.parent)))

@@ -13,7 +13,7 @@ from magus_engines.placement import Placement
 from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.memory_budget import weight_bytes
-from magus_runtime.core.scheduler import Plan
+from magus_runtime.core.scheduler import ScheduledBatch
 from magus_runtime.multimodal.pieces import Piece
 
 _INT4_PER_WORD = 8
@@ -55,7 +55,7 @@ def _shapes_under(checkpoint: Checkpoint, prefix: str) -> dict[str, tuple[int, .
 
 
 @dataclass
-class Work:
+class EngineWork:
     seconds: float = 0.0
     gb: float = 0.0  # of weights, read once a step
     gop: float = 0.0  # in products with weights
@@ -73,9 +73,9 @@ class Meter:
         if executor.encoder:
             executor.encoder.around_tower = self._around_tower
 
-    def take(self) -> dict[str, Work]:
+    def take(self) -> dict[str, EngineWork]:
         """By stage, all since the last time."""
-        stages, notes, self._notes = defaultdict[str, Work](Work), self._notes, []
+        stages, notes, self._notes = defaultdict[str, EngineWork](EngineWork), self._notes, []
         for stage, seconds, num_bytes, operations in notes:
             work = stages[stage]
             work.seconds += seconds()
@@ -83,7 +83,7 @@ class Meter:
             work.gop += operations / 1e9
         return stages
 
-    def _around_decoder(self, plan: Plan) -> AbstractContextManager[None]:
+    def _around_decoder(self, plan: ScheduledBatch) -> AbstractContextManager[None]:
         is_decode = all(chunk.start >= chunk.call.prompt_length for chunk in plan.chunks)
         operations = len(plan.row_of_slot) * self._operations["layers"]
         operations += len(plan.logit_rows()) * self._operations["head"]

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from magus.benchmark import samples
-from magus.benchmark.workloads import WORKLOADS, Load, Plan, Workload
+from magus.benchmark.workloads import WORKLOADS, BenchPlan, Load, Workload
 from magus.result import COUNTS
 from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError, first_line
@@ -59,7 +59,7 @@ class Target(Protocol):
         """Gives what only this target knows of a run, filled in when the block ends."""
 
 
-async def measure(target: Target, plan: Plan) -> Figures:
+async def measure(target: Target, plan: BenchPlan) -> Figures:
     """One cold request, and unless that fails, a warm run under each load."""
     sources = cycle(plan.inputs or [None])
     runs: list[Figures] = []
@@ -104,7 +104,9 @@ def covered_s(intervals: Iterable[tuple[float, float]]) -> float:
 
 
 @contextmanager
-def _fresh_trials(plan: Plan, count: int, sources: Iterator[str | None]) -> Iterator[list[Trial]]:
+def _fresh_trials(
+    plan: BenchPlan, count: int, sources: Iterator[str | None]
+) -> Iterator[list[Trial]]:
     workload = WORKLOADS[plan.workload]
     make = samples.fresh_video if workload.media == "video" else samples.fresh_picture
     with TemporaryDirectory() as folder:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from magus.benchmark import hardware
 from magus.benchmark.traffic import Figures, failed
-from magus.benchmark.workloads import Plan
+from magus.benchmark.workloads import BenchPlan
 from magus.profile import Profile
 from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError
@@ -21,13 +21,13 @@ from magus_engines.placement import Placement
 from magus_engines.runners.loader import can_fuse
 
 
-class Arm(NamedTuple):
+class Variant(NamedTuple):
     profile: Profile
     placement: Placement
     without: str | None = None  # the optimisation that is off
 
     @classmethod
-    def of(cls, profile: Profile, section: str, without: str | None, **changes: Any) -> "Arm":
+    def of(cls, profile: Profile, section: str, without: str | None, **changes: Any) -> "Variant":
         profile = profile.model_copy(update={section: getattr(profile, section).replaced(changes)})
         model = profile.model
         return cls(
@@ -35,13 +35,15 @@ class Arm(NamedTuple):
         )
 
 
-def combinations(profile: Profile, backends: Sequence[str], precisions: Sequence[str]) -> list[Arm]:
+def combinations(
+    profile: Profile, backends: Sequence[str], precisions: Sequence[str]
+) -> list[Variant]:
     """The pairs that can run. A backend or a precision that is in none of them is refused."""
     arms, errors = {}, {}
     model = profile.model
     for pair in product(backends or [model.backend], precisions or [model.precision]):
         try:
-            arms[pair] = Arm.of(profile, "model", None, backend=pair[0], precision=pair[1])
+            arms[pair] = Variant.of(profile, "model", None, backend=pair[0], precision=pair[1])
         except InputError as error:
             errors[pair] = error
     for pair, cause in errors.items():
@@ -52,12 +54,12 @@ def combinations(profile: Profile, backends: Sequence[str], precisions: Sequence
     return list({arm.placement: arm for arm in arms.values()}.values())
 
 
-def ablations(arm: Arm, workload: str) -> Iterator[Arm]:
+def ablations(arm: Variant, workload: str) -> Iterator[Variant]:
     """One for each optimisation that is on, and that bears on the workload."""
     seen = [arm.profile]
     for name, section, changes in _switches(arm, workload):
         try:
-            ablated = Arm.of(arm.profile, section, name, **changes)
+            ablated = Variant.of(arm.profile, section, name, **changes)
         except InputError as error:
             tell(f"not run without {name}: {error}")
             continue
@@ -66,7 +68,7 @@ def ablations(arm: Arm, workload: str) -> Iterator[Arm]:
             yield ablated
 
 
-def _switches(arm: Arm, workload: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _switches(arm: Variant, workload: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each is a name, a section of the profile, and the keys there that turn it off."""
     yield "prefix cache", "runtime", {"prefix_cache": False}
     if workload != "decode":
@@ -90,7 +92,7 @@ def _switches(arm: Arm, workload: str) -> Iterator[tuple[str, str, dict[str, Any
         yield "8-bit weights", "model", {"backend": backend, "precision": wide}
 
 
-def _gpu_switches(arm: Arm, workload: str) -> Iterator[tuple[str, str]]:
+def _gpu_switches(arm: Variant, workload: str) -> Iterator[tuple[str, str]]:
     runtime, search, placement = arm.profile.runtime, arm.profile.search, arm.placement
     if placement.device.type != "cuda":
         return
@@ -113,10 +115,10 @@ def _gpu_switches(arm: Arm, workload: str) -> Iterator[tuple[str, str]]:
         yield "repacking on the device", "repack_on_device"
 
 
-def measure(arms: Sequence[Arm], plans: Sequence[Plan], ablate: bool) -> list[Figures]:
-    measured: list[tuple[Arm, Figures]] = []
+def measure(arms: Sequence[Variant], plans: Sequence[BenchPlan], ablate: bool) -> list[Figures]:
+    measured: list[tuple[Variant, Figures]] = []
 
-    def run(arm: Arm, plan: Plan) -> Figures:
+    def run(arm: Variant, plan: BenchPlan) -> Figures:
         tell(f"on {arm.placement}" + (f" without {arm.without}" if arm.without else ""))
         names = {"workload": plan.workload, "runs_on": str(arm.placement), "without": arm.without}
         measured.append((arm, result := names | _in_a_new_process(arm.profile, plan)))
@@ -145,7 +147,7 @@ def _add_ceilings(result: Figures, read_gb_s: float, matmul_gop_s: float) -> Non
             work["share_of_ceiling"] = least_s / work["seconds"]
 
 
-def _in_a_new_process(profile: Profile, plan: Plan) -> Figures:
+def _in_a_new_process(profile: Profile, plan: BenchPlan) -> Figures:
     """So that it starts cold, its peak of memory is its own, and its death costs no other."""
     with TemporaryDirectory() as folder:
         order = Path(folder, "order.json")

@@ -63,7 +63,7 @@ class Load(NamedTuple):
     rate_per_s: float | None = None  # or requests arrive evenly, answered or not
 
 
-class Plan(BaseModel):
+class BenchPlan(BaseModel):
     """One workload under each load in turn."""
 
     workload: str

@@ -17,8 +17,8 @@ from magus.bundle.manifest import (
     ENGINES_FOLDER,
     MANIFEST_FILE,
     PROFILE_FILE,
-    File,
     Manifest,
+    ManifestEntry,
     checksum,
 )
 from magus.profile import MODEL_KEYS, Profile
@@ -37,7 +37,7 @@ from magus_engines.utils.progress import progress_bar
 from magus_engines.weights.checkpoint import Checkpoint, ClipCheckpoint
 from magus_engines.weights.gptq import require_precision
 from magus_runtime.auxiliary.embedding import query_tokenizer
-from magus_runtime.auxiliary.model_pool import Shelf
+from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.sound import Clap
 from magus_runtime.auxiliary.speech.whisper import Whisper
 from magus_runtime.core.memory_budget import GIB, MemoryBudget, weight_bytes
@@ -112,10 +112,10 @@ class _Exporter:
 
     def _add_listeners(self) -> None:
         hearing, cpu = self._profile.hearing, torch.device("cpu")
-        with closing(Shelf(MemoryBudget.of(cpu, None))) as shelf:
-            Whisper(hearing.speech, shelf, cpu).save(self._draft / "models/speech")
+        with closing(ModelPool(MemoryBudget.of(cpu, None))) as model_pool:
+            Whisper(hearing.speech, model_pool, cpu).save(self._draft / "models/speech")
             try:
-                Clap(hearing.sound, shelf, cpu).save(self._draft / "models/sound")
+                Clap(hearing.sound, model_pool, cpu).save(self._draft / "models/sound")
             except InputError as error:  # as in a request, which goes on without it
                 self.warnings.append(f"the bundle cannot name sounds: {error}")
 
@@ -174,7 +174,7 @@ class _Exporter:
         with progress_bar("Writing the checksums", len(paths)) as update:
             for path in paths:
                 shutil.copymode(draft / PROFILE_FILE, path)  # safetensors keeps its files private
-                file = File(size_bytes=path.stat().st_size, xxh128=checksum(path))
+                file = ManifestEntry(size_bytes=path.stat().st_size, xxh128=checksum(path))
                 files[path.relative_to(draft).as_posix()] = file
                 update(advance=1)
         version = metadata.version("magus-runtime")

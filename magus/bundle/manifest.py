@@ -23,7 +23,7 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-class File(BaseModel):
+class ManifestEntry(BaseModel):
     size_bytes: int
     xxh128: str
 
@@ -31,7 +31,7 @@ class File(BaseModel):
 class Manifest(BaseModel):
     format: Literal[1]
     magus: str
-    files: dict[str, File]
+    files: dict[str, ManifestEntry]
     weights: dict[str, str]  # a model's folder -> the digest that its engines are keyed by
 
     @classmethod

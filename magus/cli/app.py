@@ -43,7 +43,7 @@ from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError, first_line, is_out_of_memory
 
 if TYPE_CHECKING:
-    from magus.cli.find import Outcome
+    from magus.cli.find import FilesReport
     from magus.profile import SearchOptions
     from magus.service import Service
 
@@ -139,7 +139,7 @@ def ask(
         job = service.prepare(question, media, choices, settings, Outputs(out, trace))
         job.confirm = terminal.confirm if terminal.is_interactive() else None
         job.on_saved = lambda path: tell(f"saved {path}")
-        job.streams, job.journal.listener = not as_json, (printer := terminal.TokenPrinter())
+        job.streams, job.trace.listener = not as_json, (printer := terminal.TokenPrinter())
         result = run_blocking(job.run())
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
@@ -252,7 +252,7 @@ def find(
     _exit_after(outcome)
 
 
-def _exit_after(outcome: "Outcome") -> None:
+def _exit_after(outcome: "FilesReport") -> None:
     for line in [*(f"warning: {warning}" for warning in outcome.warnings), *outcome.errors]:
         tell(line)
     if outcome.errors:

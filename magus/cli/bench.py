@@ -15,7 +15,7 @@ from magus.terminal import tell
 from magus_engines.errors import InputError
 
 if TYPE_CHECKING:
-    from magus.benchmark.workloads import Load, Plan
+    from magus.benchmark.workloads import BenchPlan, Load
 
 _BY_EACH_CLIENT, _AT_A_RATE = 5, 20  # requests
 _MAX_REQUESTS = 10_000  # the media of all is on disk before a run starts
@@ -122,13 +122,15 @@ def _loads(clients: list[int], rates: list[float], requests: int | None) -> "lis
     return loads
 
 
-def _plans(names: list[str], loads: "list[Load]", files: list[str], tokens: int) -> "list[Plan]":
-    from magus.benchmark.workloads import WORKLOADS, Plan
+def _plans(
+    names: list[str], loads: "list[Load]", files: list[str], tokens: int
+) -> "list[BenchPlan]":
+    from magus.benchmark.workloads import WORKLOADS, BenchPlan
     from magus.validation import unknown
 
     for name in (name for name in names if name not in WORKLOADS):
         raise InputError(unknown("workload", name, list(WORKLOADS)))
-    plans = [Plan(workload=name, loads=loads, tokens=tokens) for name in dict.fromkeys(names)]
+    plans = [BenchPlan(workload=name, loads=loads, tokens=tokens) for name in dict.fromkeys(names)]
     for file in files:
         from magus_runtime.media import open_media
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from magus.pipeline.question import checked_text
-from magus.pipeline.trace import Journal
+from magus.pipeline.trace import RequestTrace
 from magus.profile import SearchOptions
 from magus.result import Evidence
 from magus.service import Service
@@ -29,7 +29,7 @@ _SUFFIXES = {
 _INDEXED = tuple(_SUFFIXES)
 
 
-class Outcome(NamedTuple):
+class FilesReport(NamedTuple):
     num_done: int
     errors: list[str]
     warnings: list[str]
@@ -37,8 +37,8 @@ class Outcome(NamedTuple):
 
 def index(
     service: Service, names: Sequence[str], options: SearchOptions, report: Callable[[str], object]
-) -> Outcome:
-    settings, journal = service.settings(options), _journal(service)
+) -> FilesReport:
+    settings, trace = service.settings(options), _trace(service)
 
     def index_one(path: str) -> object:
         if (kind := media_kind(path)) not in _INDEXED:
@@ -46,27 +46,27 @@ def index(
         if kind == "document":
             document = cast(Document, open_media(path))
             service.indexer.read(document)
-            journal.warn_of(path, document.warnings)
+            trace.warn_of(path, document.warnings)
             return report(f"{path}: {document.num_pages} page{'s' * (document.num_pages > 1)}")
-        footage = service.open_recording(path, settings, journal)
-        footage.index(service.indexer, journal)
-        facts = [clock(footage.duration_s), f"{len(footage.cues)} cues"]
-        if frames := footage.frames:
+        recording = service.open_recording(path, settings, trace)
+        recording.index(service.indexer, trace)
+        facts = [clock(recording.duration_s), f"{len(recording.cues)} cues"]
+        if frames := recording.frames:
             facts += [f"{len(frames.shots)} shots", f"{len(frames.times_s)} frames"]
         return report(f"{path}: {', '.join(facts)}")
 
-    return _each(names, _INDEXED, index_one, journal)
+    return _each(names, _INDEXED, index_one, trace)
 
 
 def find(
     service: Service, query: str, names: Sequence[str], top: int
-) -> tuple[list[Evidence], Outcome]:
+) -> tuple[list[Evidence], FilesReport]:
     """The best ranges of all the videos. Those that have no index get one.
 
     A range scores as its best frame, so only the `top` videos with the best frames have any.
     """
     query = " ".join(checked_text(query, "the query").split())
-    indexer, journal, found = service.indexer, _journal(service), list[Evidence]()
+    indexer, trace, found = service.indexer, _trace(service), list[Evidence]()
     embedder, device = indexer.embedder, indexer.embedder.placement.device
     embedded = cache(lambda: embedder.embed_texts([query]))  # not before a file has proved good
     best_frames = BestFrames(embedded, device)
@@ -75,17 +75,17 @@ def find(
         if stored := indexer.stored_vectors(real_path, path):
             best_frames.add(path, stored[0])
             if stored[1]:
-                journal.warn(*stored[1])
+                trace.warn(*stored[1])
         return bool(stored)
 
     def search(path: str) -> None:
         if (kind := media_kind(path)) != "video":
             raise unreadable(path, f"its kind is {kind}; name a video")
         frames = indexer.frames(path)
-        journal.warn(*frames.warnings)
+        trace.warn(*frames.warnings)
         best_frames.add(path, frames.vectors.numpy().tobytes())
 
-    outcome = _each(names, ("video",), search, journal, skim)
+    outcome = _each(names, ("video",), search, trace, skim)
     for path in best_frames.top(top):
         frames = indexer.frames(path)
         (scores,) = frames.similarities(embedded(), device)
@@ -96,33 +96,33 @@ def find(
 
 def transcript(service: Service, name: str, options: SearchOptions) -> tuple[list[Cue], list[str]]:
     """The one that a question would use, and the warnings."""
-    settings, journal, path = service.settings(options), Journal(), os.path.expanduser(name)
+    settings, trace, path = service.settings(options), RequestTrace(), os.path.expanduser(name)
     if (kind := media_kind(path)) in ("image", "document"):
         raise unreadable(path, f"its kind is {kind}; name a video, a sound or subtitles")
-    footage = service.open_recording(path, settings, journal)
-    footage.transcribe(service.indexer, journal)
-    journal.warn(*footage.source.warnings)
-    if not footage.cues:
-        lack = "no clear speech" if footage.source.has_audio else "no sound and no subtitles"
-        journal.warn(f"{path!r} has {lack}")
-    return footage.cues, journal.warnings
+    recording = service.open_recording(path, settings, trace)
+    recording.transcribe(service.indexer, trace)
+    trace.warn(*recording.source.warnings)
+    if not recording.cues:
+        lack = "no clear speech" if recording.source.has_audio else "no sound and no subtitles"
+        trace.warn(f"{path!r} has {lack}")
+    return recording.cues, trace.warnings
 
 
-def _journal(service: Service) -> Journal:
+def _trace(service: Service) -> RequestTrace:
     """These commands load no main model, which would have checked the GPU's kernels."""
-    journal = Journal()
+    trace = RequestTrace()
     if fault := gpu_check.check_kernels(service.placement.device, service.cache):
-        journal.warn(gpu_check.as_warning(fault))
-    return journal
+        trace.warn(gpu_check.as_warning(fault))
+    return trace
 
 
 def _each(
     names: Sequence[str],
     kinds: Sequence[str],
     work: Callable[[str], object],
-    journal: Journal,
+    trace: RequestTrace,
     shortcut: Callable[[str, str], bool] = lambda path, real_path: False,
-) -> Outcome:
+) -> FilesReport:
     """`shortcut` is tried first, and gives True if it has done a file's work without opening it."""
     num_done, errors = 0, list[str]()
     seen = set[str]()  # real paths, so that a file counts once
@@ -142,7 +142,7 @@ def _each(
             has_any = True
         if not has_any:
             errors.append(f"the folder {name!r} holds no {' or '.join(kinds)}")
-    return Outcome(num_done, errors, journal.warnings)
+    return FilesReport(num_done, errors, trace.warnings)
 
 
 def _files_in(folder: str, errors: list[str]) -> Iterator[tuple[str, str]]:

@@ -23,7 +23,7 @@ from magus.service import Service
 from magus_engines.errors import MagusError
 from magus_engines.placement import Placement
 from magus_runtime.llm.calls import Choice, Generation
-from magus_runtime.llm.local import LocalModel, Request
+from magus_runtime.llm.local import LocalModel, ModelSession
 from magus_runtime.llm.messages import Prompt
 
 # By precision, in nats. On a CPU, rounding costs 0.003, 0.02 and 0.06 from fp16 on, and one
@@ -79,7 +79,7 @@ def search(placement: Placement, model: Path, photo: Path, **switches: bool) -> 
     return recorder.calls
 
 
-class _Recorder(Request):
+class _Recorder(ModelSession):
     def __init__(self, model: LocalModel) -> None:
         super().__init__(model)
         self.calls: Calls = {}

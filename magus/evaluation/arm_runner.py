@@ -11,7 +11,7 @@ from magus.agents.job import Job
 from magus.agents.search import seed_of
 from magus.batch.input import Row, RowId
 from magus.batch.output import AnswerFile, OutputRow
-from magus.batch.runner import Batch, missed_input, settings_record
+from magus.batch.runner import BatchRunner, missed_input, settings_record
 from magus.evaluation.item import Item
 from magus.profile import Profile
 from magus.result import COUNTS
@@ -51,7 +51,7 @@ def arm_settings(
     return record
 
 
-class Trial(Batch):
+class ArmRunner(BatchRunner):
     """Its answers go into `folder`.jsonl, and what it generates into `folder`."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Trial(Batch):
             job = await in_thread(super().prepare, row)
             assert job.symphony
             started_at = time.perf_counter()
-            await job.symphony.index(job.scene.footage)
+            await job.symphony.index(job.inputs.recordings)
             self._indexing_s[row.id] = time.perf_counter() - started_at
 
     def _has_long_recording(self, media: Sequence[Path]) -> bool:
@@ -155,8 +155,8 @@ class Trial(Batch):
             def note_cost(event: str, fields: dict[str, Any]) -> None:
                 if event == "node":
                     seconds = self._clock.read_s() - self._started_s[row.id]
-                    counts = {name: getattr(job.request.account, name) for name in COUNTS}
+                    counts = {name: getattr(job.request.usage, name) for name in COUNTS}
                     costs[fields["id"]] = {"seconds": seconds} | counts
 
-            job.journal.listener = note_cost
+            job.trace.listener = note_cost
         return job

@@ -11,7 +11,7 @@ from typing import Any
 
 from magus.batch.output import AnswerFile, OutputRow
 from magus.evaluation import generation, long_video, own_formats, sweep, understanding
-from magus.evaluation.arm_runner import Trial, arm_settings
+from magus.evaluation.arm_runner import ArmRunner, arm_settings
 from magus.evaluation.arms import AS_SERVED, MAGUS, Arm
 from magus.evaluation.benchmark import Benchmark, as_json
 from magus.evaluation.item import Item
@@ -76,7 +76,7 @@ def evaluate(
         with closing(Service(arm.applied_to(profile))) as service:
             if not rows and not is_sweep:
                 _require_same_settings(service, profile, name, out)
-            rows[arm_name] = Trial(service, name, items, out / arm_name, arm.effort).rows()
+            rows[arm_name] = ArmRunner(service, name, items, out / arm_name, arm.effort).rows()
         replies = list(zip(items, marking.replies(rows[arm_name]), strict=True))
         for file_name, text in benchmark.scorer_files(replies).items():
             write_whole(out / arm_name / file_name, text.encode(errors="replace"))

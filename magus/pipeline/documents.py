@@ -12,7 +12,7 @@ import numpy as np
 
 from magus.pipeline.pages import Page, quotations
 from magus.pipeline.perception import Percept, Perception
-from magus.pipeline.trace import Journal
+from magus.pipeline.trace import RequestTrace
 from magus_runtime.auxiliary import ocr
 from magus_runtime.index.keywords import terms_of
 from magus_runtime.index.page_index import PageIndex
@@ -39,7 +39,7 @@ class DocumentReader:
 
     perception: Perception
     stored_index: Callable[[Document], AbstractContextManager[PageIndex]]
-    journal: Journal
+    trace: RequestTrace
 
     def read(
         self, document: Document, questions: Sequence[str], num_media: int
@@ -109,7 +109,7 @@ class DocumentReader:
     def _index(self, document: Document, percept: Percept) -> Iterator[PageIndex]:
         """That of a short document stays in memory, so that nothing of it is left on disk."""
         if document.num_pages > self.perception.reading.max_pages_read and ocr.is_installed():
-            with self.journal.paused(), self.stored_index(document) as index:
+            with self.trace.paused(), self.stored_index(document) as index:
                 yield index
             return
         with closing(PageIndex()) as index:

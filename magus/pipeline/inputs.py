@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple, TypeVar, cast
 from magus.pipeline.documents import DocumentReader
 from magus.pipeline.pages import Page
 from magus.pipeline.perception import Percept, ReadingLimits
-from magus.pipeline.recording import Footage
-from magus.pipeline.step_inputs import Scene
+from magus.pipeline.recording import InputRecording
+from magus.pipeline.step_inputs import StepInputs
 from magus.profile import Profile
 from magus_runtime.llm.messages import Message, Part
 from magus_runtime.media import Document, MediaPath, Picture, count_pixels, media_kind, open_media
@@ -32,7 +32,7 @@ _NUM_EARLIER_TEXTS = 3  # of a conversation, in which a generator's "it" is look
 
 T = TypeVar("T")
 # A picture is shown once as it is, or noted for a closer look, or shown in tiles from the start.
-Detail = Literal["plain", "noted", "tiled"]
+PictureDetail = Literal["plain", "noted", "tiled"]
 
 
 class Turn(NamedTuple):
@@ -72,14 +72,14 @@ class Perceived(NamedTuple):
 def perceive(
     paths: Sequence[MediaPath],
     kinds: Sequence[str],
-    footage: Sequence[Footage],
+    recordings: Sequence[InputRecording],
     reader: DocumentReader,
     questions: Sequence[str],
-    detail: Detail,
+    detail: PictureDetail,
 ) -> Perceived:
     """All but the long recordings. It blocks."""
-    short = {recording.path: recording for recording in footage if not recording.is_long}
-    perception, journal, perceived = reader.perception, reader.journal, Perceived({}, [])
+    short = {recording.path: recording for recording in recordings if not recording.is_long}
+    perception, trace, perceived = reader.perception, reader.trace, Perceived({}, [])
 
     def see(path: MediaPath) -> Percept:
         picture = _picture(path)
@@ -104,8 +104,8 @@ def perceive(
             percept = short[path].perceive(perception, len(paths))
         else:
             continue
-        journal.warn_of(path, percept.warnings)
-        journal.backends |= percept.backends
+        trace.warn_of(path, percept.warnings)
+        trace.backends |= percept.backends
         perceived.percepts[Path(path)] = percept
     return perceived
 
@@ -137,14 +137,14 @@ def messages_of(turns: Sequence[Turn], percepts: Mapping[Path, Percept]) -> list
     return [Message(role, [p for part in parts for p in shown(part)]) for role, parts in turns]
 
 
-def scene_of(
+def step_inputs_of(
     paths: Sequence[Path],
     kinds: Sequence[str],
-    footage: list[Footage],
+    recordings: list[InputRecording],
     perceived: Perceived,
     history: Sequence[Turn],
     labels: Sequence[str],
-) -> Scene:
+) -> StepInputs:
     """The `paths` of the history come first. `labels` go before the request's own, one for each."""
     num_earlier = len(files_of(history))
     pictures = [index for index, kind in enumerate(kinds) if kind == "image"]
@@ -152,14 +152,14 @@ def scene_of(
     start = [index for index in pictures if index >= num_earlier][:1] or pictures[-1:]
     percepts, pages = perceived
     picture = paths[start[0]] if start else None
-    scene = Scene(list(paths), picture=picture, footage=footage, pages=pages)
+    inputs = StepInputs(list(paths), picture=picture, recordings=recordings, pages=pages)
     label_of = dict(enumerate(labels, num_earlier))
     for index, path in enumerate(paths):
         if percept := percepts.get(path):
             parts = [label, *percept.parts] if (label := label_of.get(index)) else percept.parts
-            scene = scene.followed_by(Scene(kinds=percept.kinds, parts=parts))
+            inputs = inputs.followed_by(StepInputs(kinds=percept.kinds, parts=parts))
         if index < num_earlier:
-            scene = replace(scene, num_earlier_parts=len(scene.parts))
+            inputs = replace(inputs, num_earlier_parts=len(inputs.parts))
     said = [part for role, parts in history if role != "system" for part in parts]
     texts = [text for text in said if isinstance(text, str)][-_NUM_EARLIER_TEXTS:]
-    return replace(scene, history=messages_of(history, percepts), texts=texts)
+    return replace(inputs, history=messages_of(history, percepts), texts=texts)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 
 from magus.pipeline.perception import Percept, Perception
-from magus.pipeline.trace import Journal
+from magus.pipeline.trace import RequestTrace
 from magus.profile import RuntimeSettings
 from magus_engines.errors import InputError
 from magus_runtime.auxiliary.generators import Synthesizer
@@ -16,16 +16,16 @@ from magus_runtime.multimodal.processors.base import Source
 Confirm = Callable[[str], Awaitable[bool]]
 
 
-class Studio:
+class MediaGenerator:
     def __init__(
         self,
         synthesizer: Synthesizer,
         perception: Perception,
         limits: RuntimeSettings,
-        journal: Journal,
+        trace: RequestTrace,
     ) -> None:
         self._synthesizer, self.perception = synthesizer, perception
-        self._limits, self._journal = limits, journal
+        self._limits, self._trace = limits, trace
 
     async def admit(self, modality: str, confirm: Confirm | None = None) -> float:
         """How many samples the time limit allows. Past a limit, it asks or raises `InputError`."""
@@ -40,7 +40,7 @@ class Studio:
             excesses[f"runtime.max_generation_s ({limit_s:g})"] = f"about {sample_s:,.0f} s"
         if excesses:
             need = f"making the {modality} takes {' and '.join(excesses.values())}"
-            with self._journal.paused():
+            with self._trace.paused():
                 if not (confirm and await confirm(need)):
                     raise InputError(f"{need}; to allow that, raise {' and '.join(excesses)}")
         return max(1, limit_s // sample_s) if sample_s else math.inf
@@ -54,17 +54,17 @@ class Studio:
         redraw_strength: float | None = None,
     ) -> list[Source]:
         """A redrawing is to stand for its reference, so for one a warning is a failure."""
-        with self._journal.timing(f"{modality}: denoising"):
+        with self._trace.timing(f"{modality}: denoising"):
             made = await self._synthesizer.synthesize(
                 modality, prompts, seeds, reference, redraw_strength
             )
         if reference and redraw_strength and made.warnings:
             raise InputError(made.warnings[0])
-        self._journal.backends |= made.backends
-        self._journal.warn(*made.warnings)
+        self._trace.backends |= made.backends
+        self._trace.warn(*made.warnings)
         return list(made.outputs)
 
     async def perceive(self, source: Perceivable, num_media: int = 1) -> Percept:
         percept = await in_thread(self.perception.perceive, source, num_media)
-        self._journal.backends |= percept.backends
+        self._trace.backends |= percept.backends
         return percept

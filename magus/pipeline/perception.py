@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from magus_engines.errors import InputError
-from magus_runtime.auxiliary.audio_model import Listener
+from magus_runtime.auxiliary.audio_model import AudioModel
 from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.auxiliary.sound import Clap
 from magus_runtime.auxiliary.speech.cached import remembering_transcriber, sound_tracks
@@ -220,7 +220,7 @@ class Perception:
                 percept.add("audio", "The recording is silent.\n")
             return
 
-        def ask(listener: Listener, hear: Callable[[], T], what: str) -> T | None:
+        def ask(listener: AudioModel, hear: Callable[[], T], what: str) -> T | None:
             try:
                 heard = hear()
             except InputError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from magus.pipeline.perception import UNHEARD, Percept, Perception
 from magus.pipeline.sidecars import subtitles_beside
-from magus.pipeline.trace import Journal
+from magus.pipeline.trace import RequestTrace
 from magus.pipeline.transcript import SubtitleCache, Transcript
 from magus_engines.errors import InputError
 from magus_runtime.index.frame_index import FrameIndex
@@ -19,7 +19,7 @@ from magus_runtime.media.subtitles import EncodingError
 
 
 @dataclass(eq=False)
-class Footage:
+class InputRecording:
     """Its methods block."""
 
     path: MediaPath
@@ -46,20 +46,22 @@ class Footage:
         """A long sound in which nothing is said has nothing to search."""
         return self.is_long and bool(self.frames or self.cues)
 
-    def find_subtitles(self, cache: SubtitleCache, encoding: str | None, journal: Journal) -> None:
+    def find_subtitles(
+        self, cache: SubtitleCache, encoding: str | None, trace: RequestTrace
+    ) -> None:
         """Those beside it, or else its own track."""
         beside = subtitles_beside(self.path, self.language)
         if len(beside) > 1:
             names = ", ".join(path.name for path in beside)
-            journal.warn(f"none of {names} was read; give the right one with -i, or --language")
+            trace.warn(f"none of {names} was read; give the right one with -i, or --language")
         elif beside:
             try:
                 subtitles, self.transcript = cache.open(beside[0], encoding)
-                journal.warn(*subtitles.warnings)
+                trace.warn(*subtitles.warnings)
             except EncodingError:
                 raise
             except MediaError as error:  # the user did not ask for this file
-                journal.warn(f"{error}; it was passed over")
+                trace.warn(f"{error}; it was passed over")
         if not self.transcript and (cues := self.source.cues):
             self.transcript = Transcript(cues)
 
@@ -67,29 +69,29 @@ class Footage:
         """As a whole, as a short one is."""
         return perception.perceive(self.source, num_media, self.language, self.cues)
 
-    def transcribe(self, indexer: Indexer, journal: Journal) -> None:
+    def transcribe(self, indexer: Indexer, trace: RequestTrace) -> None:
         if not self.transcript and self.source.has_audio:
             self.transcript = Transcript(indexer.speech(self.path, self.source, self.language))
-            journal.backends["speech"] = indexer.whisper.backend
+            trace.backends["speech"] = indexer.whisper.backend
 
-    def index(self, indexer: Indexer, journal: Journal) -> None:
+    def index(self, indexer: Indexer, trace: RequestTrace) -> None:
         """Fills in `frames`, and the transcript if there are no subtitles."""
         if self.source.kind == "video":
             self.frames = indexer.frames(self.path, self.source)
-            journal.warn(*self.frames.warnings)
-            journal.backends["retrieval"] = str(indexer.embedder.placement)
+            trace.warn(*self.frames.warnings)
+            trace.backends["retrieval"] = str(indexer.embedder.placement)
         try:
-            self.transcribe(indexer, journal)
+            self.transcribe(indexer, trace)
         except InputError as error:
             if self.frames is None:
                 raise
-            journal.warn(f"{self.name}: speech {UNHEARD}: {error}")
-        journal.warn(*self.source.warnings)
+            trace.warn(f"{self.name}: speech {UNHEARD}: {error}")
+        trace.warn(*self.source.warnings)
         if self.transcript:
             self.transcript.prepared()
 
 
-def with_subtitles(given: Sequence[Footage]) -> list[Footage]:
+def with_subtitles(given: Sequence[InputRecording]) -> list[InputRecording]:
     """A subtitle file goes to the recording before it, or else after it, if that one is long."""
     kept = list(given)
     for index, file in enumerate(given):

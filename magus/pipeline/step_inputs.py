@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from magus.pipeline.pages import Page
-from magus.pipeline.recording import Footage
+from magus.pipeline.recording import InputRecording
 from magus.result import Evidence, Node
 from magus_runtime.concurrency import in_thread
 from magus_runtime.llm.messages import Message, Part
@@ -15,7 +15,7 @@ from magus_runtime.multimodal.processors.base import Source
 
 
 @dataclass(frozen=True)
-class Scene:
+class StepInputs:
     """The request's files, and after them the results of the steps that this one uses."""
 
     paths: list[Path] = field(default_factory=list)
@@ -24,7 +24,9 @@ class Scene:
     texts: list[str] = field(default_factory=list)  # what earlier turns and steps said
     # What a generator starts from. A photo is read again only if one does, since it may be large.
     picture: Picture | Path | None = None
-    footage: list[Footage] = field(default_factory=list)  # the long ones are not among `parts`
+    recordings: list[InputRecording] = field(
+        default_factory=list
+    )  # the long ones are not among `parts`
     pages: list[Page] = field(default_factory=list)  # the pictures and pages among `parts`
     history: Sequence[Message] = ()  # the turns before the request, each with its own media
     num_earlier_parts: int = 0  # those of `parts` that are in the history too
@@ -33,7 +35,7 @@ class Scene:
     def new_parts(self) -> list[Part]:
         return self.parts[self.num_earlier_parts :]
 
-    def followed_by(self, other: "Scene") -> Self:
+    def followed_by(self, other: "StepInputs") -> Self:
         return replace(
             self,
             kinds=self.kinds | other.kinds,
@@ -49,7 +51,7 @@ class Scene:
         return opened if isinstance(opened, Picture) else None
 
 
-class Searched(NamedTuple):
+class SearchResult(NamedTuple):
     nodes: list[Node]  # as if theirs were the plan's only step
     media: list[list[Source]]  # what was generated for each node
     best: int

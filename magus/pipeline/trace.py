@@ -7,24 +7,24 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-Listener = Callable[[str, dict[str, Any]], None]  # takes an event's name and its fields
+EventListener = Callable[[str, dict[str, Any]], None]  # takes an event's name and its fields
 
 current_step = ContextVar("step", default=0)  # of the plan; each runs in a task of its own
 
 
-class Span(NamedTuple):
+class TimedStage(NamedTuple):
     stage: str
     start_s: float
     end_s: float
 
 
-class Journal:
+class RequestTrace:
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self.backends: dict[str, str] = {}
-        self.spans: list[Span] = []
+        self.spans: list[TimedStage] = []
         self.is_cut_off = False  # an answer, by a limit on tokens
-        self.listener: Listener = lambda name, fields: None
+        self.listener: EventListener = lambda name, fields: None
         self.paused_s = 0.0
         self._started_at = time.perf_counter()
 
@@ -48,7 +48,7 @@ class Journal:
         try:
             yield
         finally:
-            self.spans.append(Span(stage, start_s, self.elapsed_s))
+            self.spans.append(TimedStage(stage, start_s, self.elapsed_s))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -8,9 +8,9 @@ import jinja2
 from PIL import Image
 
 from magus.pipeline.pages import Page
-from magus.pipeline.recording import Footage
-from magus.pipeline.step_inputs import Scene, Searched
-from magus.pipeline.trace import Span
+from magus.pipeline.recording import InputRecording
+from magus.pipeline.step_inputs import SearchResult, StepInputs
+from magus.pipeline.trace import TimedStage
 from magus.result import Evidence, Result
 from magus_runtime.media import MediaError, Picture, data_url
 from magus_runtime.media.clips import clock
@@ -31,9 +31,9 @@ def is_trace(path: Path) -> bool:
 def render(
     request: str,
     result: Result,
-    searches: Mapping[int, Searched],
-    spans: Sequence[Span],
-    scene: Scene,
+    searches: Mapping[int, SearchResult],
+    spans: Sequence[TimedStage],
+    inputs: StepInputs,
 ) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
@@ -48,13 +48,13 @@ def render(
         result=result,
         searches=searches,
         stages=_stages(spans),
-        footage={recording.name: recording for recording in scene.footage},
-        pages={(page.file, page.number): page for page in scene.pages},
+        recordings={recording.name: recording for recording in inputs.recordings},
+        pages={(page.file, page.number): page for page in inputs.pages},
     )
     return page.encode(errors="replace").decode()  # a file's name may be no valid Unicode
 
 
-def _thumbnail(evidence: Evidence, recording: Footage) -> Picture | None:
+def _thumbnail(evidence: Evidence, recording: InputRecording) -> Picture | None:
     if recording.source.kind != "video":
         return None
     try:
@@ -73,7 +73,7 @@ def _page_picture(page: Page) -> Picture | None:
         return None
 
 
-def _stages(spans: Sequence[Span]) -> dict[str, list[list[float]]]:
+def _stages(spans: Sequence[TimedStage]) -> dict[str, list[list[float]]]:
     """For each stage, the disjoint [start_s, end_s] in which any of its branches ran."""
     stages: dict[str, list[list[float]]] = {}
     for stage, start_s, end_s in sorted(spans, key=lambda span: span.start_s):

@@ -8,10 +8,10 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
-from magus.pipeline.trace import Listener
+from magus.pipeline.trace import EventListener
 from magus.profile import Profile
 from magus.server.errors import ApiError
-from magus.server.worker_protocol import Gauges, Order
+from magus.server.worker_protocol import Gauges, WorkerRequest
 from magus_engines.errors import InputError, MagusError
 from magus_engines.storage.cache import cache_dir
 
@@ -54,7 +54,9 @@ class Cluster:
     async def start(self) -> None:
         self._handle = await asyncio.to_thread(self._deploy)
 
-    async def run(self, order: Order, listener: Listener, affinity: str) -> dict[str, Any]:
+    async def run(
+        self, order: WorkerRequest, listener: EventListener, affinity: str
+    ) -> dict[str, Any]:
         """If a replica dies before the client has heard from it, another takes the order."""
         handle, has_spoken = self._handle.options(stream=True, multiplexed_model_id=affinity), False
         for _ in range(_ATTEMPTS):

@@ -11,13 +11,13 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from magus.pipeline.perception import UNHEARD
-from magus.pipeline.trace import Listener
+from magus.pipeline.trace import EventListener
 from magus.profile import Profile
 from magus.server.attachments import Attachments
 from magus.server.errors import ApiError, as_api_error, log
 from magus.server.metrics import Metrics
 from magus.server.uploads import About, Uploads
-from magus.server.worker_protocol import Backend, Completion, Indexing, Search
+from magus.server.worker_protocol import Backend, CompletionRequest, IndexRequest, Search
 from magus.tasks import cancel_all
 
 _SWEEP_S, _RETRY_S = 60, 1
@@ -92,9 +92,9 @@ class Gateway:
             self._arriving_bytes -= own_bytes
 
     @asynccontextmanager
-    async def turn(self, num_files: int) -> AsyncIterator["Visit"]:
+    async def turn(self, num_files: int) -> AsyncIterator["RequestScope"]:
         self.profile.runtime.require_few(num_files)
-        visit = Visit(self)
+        visit = RequestScope(self)
         async with AsyncExitStack() as stack:
             with self.metrics.queued.track_inprogress():
                 await stack.enter_async_context(self._turns)
@@ -120,7 +120,7 @@ class Gateway:
         """It belongs to no request, so no disconnect ends it."""
         try:
             async with self._indexing_turns, Attachments(self.uploads, self.profile) as attachments:
-                order = Indexing(await attachments.add(id_, "file"))
+                order = IndexRequest(await attachments.add(id_, "file"))
                 try:
                     reply = await self.backend.run(order, lambda *_: None, attachments.affinity)
                     status, details = "processed", "; ".join(reply["warnings"])
@@ -145,14 +145,16 @@ def _queue_full() -> ApiError:
     return ApiError(429, "the queue is full; try again", "queue_full")
 
 
-class Visit:
+class RequestScope:
     """One request's turn."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway, self._began_at = gateway, time.perf_counter()
         self.attachments = Attachments(gateway.uploads, gateway.profile)
 
-    async def run(self, order: Completion | Search, listener: Listener) -> dict[str, Any]:
+    async def run(
+        self, order: CompletionRequest | Search, listener: EventListener
+    ) -> dict[str, Any]:
         """Nothing that comes of it names a path on the server."""
         metrics, renamed = self._gateway.metrics, self.attachments.renamed
         model, first_token_s = "magus" if isinstance(order, Search) else "magus-base", None
@@ -174,7 +176,9 @@ class Visit:
         metrics.first_token.labels(model).observe(first_token_s or elapsed_s)
         return renamed(reply) | {"warnings": list(map(self.attachments.masked, reply["warnings"]))}
 
-    async def search(self, order: Search, listener: Listener, request: Request) -> dict[str, Any]:
+    async def search(
+        self, order: Search, listener: EventListener, request: Request
+    ) -> dict[str, Any]:
         """Its artifacts are stored, and have an id and a URL in place of their path."""
 
         def listen(name: str, fields: dict[str, Any]) -> None:

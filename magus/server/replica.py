@@ -18,7 +18,7 @@ from magus.server import lifeline
 from magus_engines.errors import MagusError
 
 if TYPE_CHECKING:
-    from magus.server.worker_protocol import Order
+    from magus.server.worker_protocol import WorkerRequest
 
 _REMEMBERED_MEDIA = 256  # by each replica, as models of Serve's multiplexing
 
@@ -45,7 +45,7 @@ class Replica:
         """Tells the router that this replica's caches have that media."""
         return affinity
 
-    async def run(self, order: "Order") -> AsyncIterator[Event]:
+    async def run(self, order: "WorkerRequest") -> AsyncIterator[Event]:
         from magus.server.errors import as_api_error
         from magus.server.responses import items_of
 

@@ -79,7 +79,7 @@ async def while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
         await cancel_all(tasks)
 
 
-class Exchange(Response):
+class CancellableResponse(Response):
     """With `keep_alive_s`, the work's items are events. Without, what it returns is the reply."""
 
     def __init__(self, work: Work[str], keep_alive_s: float | None = None) -> None:

@@ -60,13 +60,13 @@ class Audio(_Body):
     data: Text
 
 
-class File(_Body):
+class FilePart(_Body):
     ignored = ("filename",)
     file_id: Annotated[str, Field(pattern="^file-")] | None = None
     file_data: Text | None = None
 
 
-class Part(_Body):
+class ContentPart(_Body):
     ignored = ("cache_control", "uuid")  # other servers' hints for their caches
     type: Literal["text", "image_url", "video_url", "audio_url", "input_audio", "file"]
     text: Text | None = None
@@ -74,10 +74,10 @@ class Part(_Body):
     video_url: AnyLink = None
     audio_url: AnyLink = None
     input_audio: Audio | None = None
-    file: File | None = None
+    file: FilePart | None = None
 
     @model_validator(mode="after")
-    def _has_its_field(self) -> "Part":
+    def _has_its_field(self) -> "ContentPart":
         if self.model_fields_set != {"type", self.type}:
             raise ValueError(f"a part of this type has the field {self.type}, and no other")
         if self.file and len(self.file.model_fields_set) != 1:
@@ -89,7 +89,7 @@ class Part(_Body):
         """A URL or a file's id, unless it is text."""
         if link := self.image_url or self.video_url or self.audio_url:
             return link.url
-        file = self.file or File()
+        file = self.file or FilePart()
         if file.file_id:
             return file.file_id
         data = self.input_audio.data if self.input_audio else file.file_data
@@ -105,7 +105,8 @@ class ChatMessage(_Body):
     neutral = {"tool_calls": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])
+        list[ContentPart],
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
     ] = []
 
 
@@ -251,7 +252,7 @@ class ChatBody(PlanFields):
         return self.max_completion_tokens or self.max_tokens
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ContentPart]:
         return [part for message in self.messages for part in message.content]
 
     @property

@@ -14,16 +14,16 @@ from magus.agents import cognition
 from magus.agents.job import Job, usage_of
 from magus.agents.replies import quoted
 from magus.pipeline.outputs import Outputs
-from magus.pipeline.trace import Journal, Listener
+from magus.pipeline.trace import EventListener, RequestTrace
 from magus.profile import Profile
 from magus.result import Result
 from magus.server.errors import log
 from magus.server.stop_strings import StopCutter
-from magus.server.worker_protocol import Completion, Gauges, Order, Search
+from magus.server.worker_protocol import CompletionRequest, Gauges, Search, WorkerRequest
 from magus.service import Service
 from magus_runtime.concurrency import in_own_thread, in_thread
-from magus_runtime.llm.calls import Tap
-from magus_runtime.llm.local import LocalModel, Request
+from magus_runtime.llm.calls import TokenCallback
+from magus_runtime.llm.local import LocalModel, ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Document, Picture, media_kind, open_media
 from magus_runtime.media.subtitles import EncodingError
@@ -51,9 +51,9 @@ class Worker:
         parts: list[Part] = ["Hello."]
         if model.config.vision or model.config.omni:
             parts[:0] = perception.perceive(Picture(Image.new("RGB", (64, 64)))).parts
-        await model.request().generate(Prompt([Message("user", parts)]), 2, {"type": "object"})
+        await model.session().generate(Prompt([Message("user", parts)]), 2, {"type": "object"})
         if "planner" not in model.remotes:
-            await cognition.warm_up(model.request())
+            await cognition.warm_up(model.session())
         for name in self._limits.preload:
             if name in ("retrieval", "speech"):
                 indexer = self.service.indexer
@@ -63,8 +63,10 @@ class Worker:
                 await synthesizer.synthesize(name, ["a test"], [0])
         self._model = model  # only now watched, since first steps compile and may seem stalled
 
-    async def run(self, order: Order, listener: Listener, affinity: str = "") -> dict[str, Any]:
-        if isinstance(order, Completion):
+    async def run(
+        self, order: WorkerRequest, listener: EventListener, affinity: str = ""
+    ) -> dict[str, Any]:
+        if isinstance(order, CompletionRequest):
             return await self._complete(order, listener)
         if isinstance(order, Search):
             return await self._search(order, listener)
@@ -94,9 +96,9 @@ class Worker:
     def close(self) -> None:
         self.service.close()
 
-    async def _complete(self, order: Completion, listener: Listener) -> dict[str, Any]:
-        model, journal, loop = self.service.model(), Journal(), asyncio.get_running_loop()
-        given = order.turns, order.options, journal, order.is_tiled
+    async def _complete(self, order: CompletionRequest, listener: EventListener) -> dict[str, Any]:
+        model, trace, loop = self.service.model(), RequestTrace(), asyncio.get_running_loop()
+        given = order.turns, order.options, trace, order.is_tiled
         prompt = await in_thread(self.service.prompt, *given)
         decode, cutter, decoded = model.tokenizer.decoder(), StopCutter(order.stop), list[str]()
 
@@ -119,7 +121,7 @@ class Worker:
             loop.call_soon_threadsafe(announce, text, tokens, logprobs, _usage_so_far(request))
             return cutter.is_stopped
 
-        request = model.request()
+        request = model.session()
         reply = await request.generate(
             prompt,
             order.max_tokens,
@@ -128,18 +130,18 @@ class Worker:
             top_p=order.top_p,
             seed=order.seed,
             ignore_end=order.ignore_end,
-            tap=Tap(take, order.num_alternatives or 0),
+            tap=TokenCallback(take, order.num_alternatives or 0),
         )
         unfinished_character = reply.text[len("".join(decoded)) :]
         return {
             "text": cutter.feed(unfinished_character) + cutter.held,
             "is_cut_off": not reply.is_complete,
             "confidence": reply.confidence,
-            "warnings": journal.warnings,
-            "usage": asdict(usage_of(request, journal)),
+            "warnings": trace.warnings,
+            "usage": asdict(usage_of(request, trace)),
         }
 
-    async def _search(self, order: Search, listener: Listener) -> dict[str, Any]:
+    async def _search(self, order: Search, listener: EventListener) -> dict[str, Any]:
         service = self.service
         settings = (await in_thread(service.settings, order.options)).replaced(order.sampling)
         if order.schema is not None:
@@ -154,39 +156,37 @@ class Worker:
                 name, fields | {"usage": _usage_so_far(job.request)} if name == "token" else fields
             )
 
-        job.journal.listener, job.request.ignores_end = listen, order.ignore_end
+        job.trace.listener, job.request.ignores_end = listen, order.ignore_end
         result = await job.run()
         if order.schema is not None and not settings.plan_only:
             result = await _as_json(job, result, order.schema)
-        return result.to_dict() | {"is_cut_off": job.journal.is_cut_off}
+        return result.to_dict() | {"is_cut_off": job.trace.is_cut_off}
 
     def _index(self, path: Path) -> list[str]:
-        service, journal = self.service, Journal()
+        service, trace = self.service, RequestTrace()
         if media_kind(path) == "document":
             service.indexer.read(document := cast(Document, open_media(path)))
             return document.warnings
         with suppress(EncodingError):  # a question can still name it
-            service.open_recording(path, service.settings({}), journal).index(
-                service.indexer, journal
-            )
-        return journal.warnings
+            service.open_recording(path, service.settings({}), trace).index(service.indexer, trace)
+        return trace.warnings
 
 
-def _usage_so_far(request: Request) -> dict[str, int]:
-    account = request.account
+def _usage_so_far(request: ModelSession) -> dict[str, int]:
+    usage = request.usage
     return {
-        "prompt_tokens": max(request.num_sent_tokens, account.prompt_tokens),
-        "cached_tokens": account.cached_tokens,
-        "generated_tokens": account.generated_tokens,
+        "prompt_tokens": max(request.num_sent_tokens, usage.prompt_tokens),
+        "cached_tokens": usage.cached_tokens,
+        "generated_tokens": usage.generated_tokens,
     }
 
 
 async def _as_json(job: Job, result: Result, schema: dict[str, Any]) -> Result:
     """The agents answer in words, so one more call gives their answer its form."""
     asked = _AS_JSON.format(quoted(result.text), json.dumps(schema, ensure_ascii=False))
-    message = Message("user", [*job.scene.new_parts, job.order.text, f"\n{asked}"])
-    reply = await job.request.playing("answer").generate(
-        Prompt([*job.scene.history, message]), job.settings.answer_tokens, schema
+    message = Message("user", [*job.inputs.new_parts, job.order.text, f"\n{asked}"])
+    reply = await job.request.client("answer").generate(
+        Prompt([*job.inputs.history, message]), job.settings.answer_tokens, schema
     )
-    job.journal.is_cut_off = not reply.is_complete
-    return replace(result, text=reply.text, usage=usage_of(job.request, job.journal))
+    job.trace.is_cut_off = not reply.is_complete
+    return replace(result, text=reply.text, usage=usage_of(job.request, job.trace))

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from magus.pipeline.inputs import Turn
-from magus.pipeline.trace import Listener
+from magus.pipeline.trace import EventListener
 from magus.profile import SearchOptions
 
 
 @dataclass(frozen=True)
-class Completion:
+class CompletionRequest:
     """By the bare model. Its events are "token", and its reply has the rest of a chat choice."""
 
     turns: Sequence[Turn]
@@ -46,11 +46,11 @@ class Search:
 
 
 @dataclass(frozen=True)
-class Indexing:
+class IndexRequest:
     path: Path
 
 
-Order = Completion | Search | Indexing
+WorkerRequest = CompletionRequest | Search | IndexRequest
 
 
 class Gauges(NamedTuple):
@@ -69,7 +69,9 @@ class Backend(Protocol):
     async def start(self) -> None:
         """Returns once the models are loaded and warm."""
 
-    async def run(self, order: Order, listener: Listener, affinity: str) -> dict[str, Any]:
+    async def run(
+        self, order: WorkerRequest, listener: EventListener, affinity: str
+    ) -> dict[str, Any]:
         """Orders of the same `affinity` are about the same media. Cancelling stops the work."""
 
     def gauges(self) -> dict[str, Gauges]:

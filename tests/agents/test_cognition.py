@@ -23,7 +23,7 @@ class Scripted:
         self.cues[prompts.REFLECTOR] |= second_thoughts or {}
         self.reply, self.weight, self.tasks = reply, weight, []
 
-    def playing(self, role):
+    def client(self, role):
         return self
 
     async def choose(self, prompt, options):

@@ -4,13 +4,14 @@ import asyncio
 
 import pytest
 
-from magus.agents.action_registry import Catalogue
-from magus.agents.reasoning.actions import ACTIONS, SELECTOR, SUMMARIZER, Augmenter, Expert
-from magus.agents.reasoning.answering import Answering
-from magus.agents.reasoning.expert_search import Reasoning
+from magus.agents.action_registry import ActionRegistry
+from magus.agents.reasoning.actions import ACTIONS, Augmenter, Expert
+from magus.agents.reasoning.answering import AnswerAgent
+from magus.agents.reasoning.expert_search import ExpertSearch
+from magus.agents.reasoning.prompts import SELECTOR, SUMMARIZER
 from magus.pipeline.question import Question
-from magus.pipeline.step_inputs import Scene
-from magus.pipeline.trace import Journal
+from magus.pipeline.step_inputs import StepInputs
+from magus.pipeline.trace import RequestTrace
 from magus.profile import load_profile
 from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.multimodal.pieces import Media
@@ -28,7 +29,7 @@ class Scripted:
         self.scores, self.turns = scores or {}, turns or {}
         self.prompts, self.cancelled, self.seeds = [], [], {}
 
-    def playing(self, role):
+    def client(self, role):
         return self
 
     async def _take_turns(self, prompt, who):
@@ -63,13 +64,13 @@ def text_of(prompt):
 def run(model, kinds=("image",), deadline_s=None, tools=None, **changes):
     """The best node, the search, and the warnings."""
     settings = load_profile("small").search.replaced({"expansion": "selector"} | changes)
-    catalogue = Catalogue({})
+    registry = ActionRegistry({})
     for name, function in (tools or {}).items():
-        catalogue.add_tool(name, "is a tool", function, None)
-    actions, warnings = catalogue.for_reasoning(kinds, settings)
-    scene, journal = Scene(parts=[PICTURE] * len(kinds)), Journal()
+        registry.add_tool(name, "is a tool", function, None)
+    actions, warnings = registry.for_reasoning(kinds, settings)
+    scene, trace = StepInputs(parts=[PICTURE] * len(kinds)), RequestTrace()
     question = Question.parse("Is it red?")
-    reasoning = Reasoning(Answering(model, journal, settings, question, scene), None, actions)
+    reasoning = ExpertSearch(AnswerAgent(model, trace, settings, question, scene), None, actions)
 
     async def search():
         now = asyncio.get_running_loop().time()
@@ -78,7 +79,7 @@ def run(model, kinds=("image",), deadline_s=None, tools=None, **changes):
         return outcome
 
     searched = asyncio.run(search())
-    return searched.nodes[searched.best], searched, warnings + journal.warnings
+    return searched.nodes[searched.best], searched, warnings + trace.warnings
 
 
 def test_a_confident_root_ends_the_search():
@@ -183,7 +184,7 @@ def test_each_kind_of_input_gets_the_papers_actions_and_its_augmenter_only_on_re
 ):
     def offered(**changes):
         settings = load_profile("small").search.replaced(changes)
-        return [type(action) for action in Catalogue({}).for_reasoning([kind], settings)[0]]
+        return [type(action) for action in ActionRegistry({}).for_reasoning([kind], settings)[0]]
 
     assert offered() == [Expert] * num_experts
     assert offered(augmenters=True) == [Expert] * num_experts + [Augmenter]

@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from magus.agents.action_registry import Catalogue
+from magus.agents.action_registry import ActionRegistry
 from magus.agents.generation import search
-from magus.agents.generation.judging import Verdict
+from magus.agents.generation.judging import Judgement
 from magus.pipeline.perception import Percept
-from magus.pipeline.trace import Journal
+from magus.pipeline.trace import RequestTrace
 from magus.profile import load_profile
 
 STRUCTURE, VISUAL, SCENE = (f"image_{name}_expert" for name in ("structure", "visual", "scene"))
@@ -39,7 +39,7 @@ class Scripted:
 
     async def judge(self, model, modality, description, parts, finding_tokens):
         self.judged_against.add(description)
-        return Verdict(self.scores.get(tuple(parts[0].split()[1:]), 0.3), {"saw": parts[0]})
+        return Judgement(self.scores.get(tuple(parts[0].split()[1:]), 0.3), {"saw": parts[0]})
 
     async def make(self, modality, prompts, seeds, reference):
         if len(self.batches) == self.failing_batch:
@@ -52,15 +52,15 @@ class Scripted:
         kinds = frozenset(["image"] if self.perceives else [])
         return Percept(kinds, [sample], [] if self.perceives else ["too dark"], {})
 
-    def playing(self, role):
+    def client(self, role):
         return self
 
     def run(self, max_samples=math.inf, **changes):
-        settings, journal = load_profile("small").search.replaced(changes), Journal()
+        settings, trace = load_profile("small").search.replaced(changes), RequestTrace()
         goal = search.Goal("image", "cat", None, max_samples)
-        experts = Catalogue({}).for_generation("image", settings)
-        generation = search.Generation(self, self, journal, settings, goal, experts)
-        return asyncio.run(generation.run()), journal.warnings
+        experts = ActionRegistry({}).for_generation("image", settings)
+        generation = search.GenerationSearch(self, self, trace, settings, goal, experts)
+        return asyncio.run(generation.run()), trace.warnings
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from magus.agents.cognition import Plan
 from magus.agents.generation import search
 from magus.agents.generation.prompts import DIMENSIONS, PROMPT_EXPERTS
 from magus.agents.reasoning.actions import ACTIONS
-from magus.pipeline.media_generator import Studio
+from magus.pipeline.media_generator import MediaGenerator
 from magus.result import PlanStep
 from magus_engines.diffusion.repository import Repository
 from magus_runtime.media import save_media
@@ -93,7 +93,7 @@ def test_a_plan_gives_files_that_players_open_and_overwrites_none(ask, planned, 
 
 
 def test_steps_run_together_unless_one_uses_another(ask, planned, monkeypatch):
-    make, both, given = Studio.make, asyncio.Barrier(2), {}
+    make, both, given = MediaGenerator.make, asyncio.Barrier(2), {}
 
     async def spy(self, modality, prompts, seeds, reference):
         if modality != "video":
@@ -101,7 +101,7 @@ def test_steps_run_together_unless_one_uses_another(ask, planned, monkeypatch):
         given[modality] = reference
         return await make(self, modality, prompts, seeds, reference)
 
-    monkeypatch.setattr(Studio, "make", spy)
+    monkeypatch.setattr(MediaGenerator, "make", spy)
     planned(IMAGE, PlanStep("generate", "video", "animate it", [0]), AUDIO)
     image, video, _ = ask().artifacts
     assert np.array_equal(given["video"].pixels(), Image.open(image.path))

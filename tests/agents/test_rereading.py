@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from magus.agents.action_registry import Catalogue
-from magus.agents.reasoning.answering import Answering
+from magus.agents.action_registry import ActionRegistry
+from magus.agents.reasoning.answering import AnswerAgent
 from magus.agents.reasoning.default_search import DefaultSearch
 from magus.pipeline.question import Question
-from magus.pipeline.step_inputs import Scene
-from magus.pipeline.trace import Journal
+from magus.pipeline.step_inputs import StepInputs
+from magus.pipeline.trace import RequestTrace
 from magus.profile import load_profile
 from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.llm.client import PromptTooLongError
@@ -27,7 +27,7 @@ class Leaning:
     def __init__(self, sees=None, first_yes=0.0, later=None):
         self.sees, self.first_yes, self.later, self.prompts = sees or {}, first_yes, later, []
 
-    def playing(self, role):
+    def client(self, role):
         return self
 
     async def generate(self, prompt, max_tokens, **_):
@@ -57,11 +57,11 @@ def ask(model, text="Which colour?", choices=None, deadline_s=None, kinds=("imag
             None if deadline_s is None else now + deadline_s
         )
 
-    settings, journal = load_profile("small").search.replaced(changes), Journal()
-    scene = Scene(parts=[PHOTO], kinds=set(kinds))
-    answering = Answering(model, journal, settings, Question.parse(text, choices), scene)
+    settings, trace = load_profile("small").search.replaced(changes), RequestTrace()
+    scene = StepInputs(parts=[PHOTO], kinds=set(kinds))
+    answering = AnswerAgent(model, trace, settings, Question.parse(text, choices), scene)
     searched = asyncio.run(search())
-    return searched.nodes[searched.best], searched, journal.warnings
+    return searched.nodes[searched.best], searched, trace.warnings
 
 
 def test_a_confident_answer_costs_one_call():
@@ -111,7 +111,7 @@ def test_choices_that_refer_to_others_keep_their_order(last):
 )
 def test_experts_advise_only_if_they_are_asked_for(changes, advises):
     settings = load_profile("small").search.replaced(changes)
-    assert Catalogue({}).takes_advice({"image"}, settings) == advises
+    assert ActionRegistry({}).takes_advice({"image"}, settings) == advises
 
 
 @pytest.mark.parametrize("changes", [{"depth": 0}, {"deadline_s": 0}, {"threshold": 0}])

@@ -15,7 +15,7 @@ from magus.agents.cognition import Plan
 from magus.result import PlanStep
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.llm.calls import Generation
-from magus_runtime.llm.local import Request
+from magus_runtime.llm.local import ModelSession
 from magus_runtime.media import save_media
 from magus_runtime.media.clips import Sound
 from magus_runtime.media.saving import write_mp4
@@ -283,7 +283,7 @@ def test_an_agent_that_is_switched_off_makes_no_call(
     ask, oracle, story, subtitles, monkeypatch, off
 ):
     played, agents = set(), {"grounding", "perception", "caption", "reflection"}
-    monkeypatch.setattr(Request, "playing", lambda self, role: played.add(role) or self)
+    monkeypatch.setattr(ModelSession, "client", lambda self, role: played.add(role) or self)
     kept = set() if off == "all" else agents - {off}
     for question, choices in [
         (GREEN, None),
@@ -402,7 +402,7 @@ def test_a_slide_is_read_unless_detail_is_low(ask, tmp_path, monkeypatch):
 
     slide = np.array(printed.page(printed.BILL[:3], (640, 360)))
     write_mp4(path := tmp_path / "talk.mp4", [slide] * 8, 1, (640, 360))
-    monkeypatch.setattr(Request, "generate", generate)
+    monkeypatch.setattr(ModelSession, "generate", generate)
     options = {
         "task": "long-video",
         "expansion": "auto",

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from magus import MagusError, open_media
 from magus.benchmark import hardware, local, meter, samples, traffic, variants
-from magus.benchmark.workloads import STANDARD_SEARCH, Load, Plan
+from magus.benchmark.workloads import STANDARD_SEARCH, BenchPlan, Load
 from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.layers.native_decoder import NativeDecoderLayers
@@ -260,7 +260,9 @@ class Gathering:
 @pytest.mark.parametrize(("load", "size"), [(Load(6, clients=3), 3), (Load(6, rate_per_s=1e3), 6)])
 def test_clients_wait_for_their_answers_and_arrivals_do_not(load, size):
     target = Gathering(size)
-    (run,) = asyncio.run(traffic.measure(target, Plan(workload="decode", loads=[load])))["warm"]
+    (run,) = asyncio.run(traffic.measure(target, BenchPlan(workload="decode", loads=[load])))[
+        "warm"
+    ]
     assert (target.most_waiting, run["finished"], run["failures"]) == (size, 5, {"too many": 1})
     assert len({trial.text for trial in target.trials}) == 7
 

@@ -12,7 +12,7 @@ from torch import nn
 from magus_engines.backends.onnx_export import export_onnx
 from magus_engines.diffusion import load
 from magus_engines.diffusion.components import Component
-from magus_engines.diffusion.recipe import Batch, Recipe
+from magus_engines.diffusion.recipe import Recipe, SampleBatch
 from magus_engines.diffusion.repository import Repository
 from magus_engines.layers.linear import CoarseInt8Linear, Int8Linear
 from magus_engines.placement import Placement
@@ -54,7 +54,7 @@ def test_loading_a_generator_changes_nothing_for_other_threads(generators, tmp_p
         generator = load.load_generator(
             Repository(recipe.name), "", placement, EngineCache(0), ExitStack()
         )
-        generator.sample(Batch(recipe, ["a kite"], [0]))
+        generator.sample(SampleBatch(recipe, ["a kite"], [0]))
     assert seen == {wanted}
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from magus_engines.backends.onnx_export import export_onnx
 from magus_engines.backends.tensorrt_build import build_engine
 from magus_engines.diffusion import components, load
-from magus_engines.diffusion.recipe import Batch, Recipe
+from magus_engines.diffusion.recipe import Recipe, SampleBatch
 from magus_engines.diffusion.repository import Repository
 from magus_engines.placement import Placement
 from tests.helpers import tiny_diffusion
@@ -31,7 +31,7 @@ def test_every_graph_builds(generators, tmp_path, monkeypatch, modality):
     placement = Placement("tensorrt", torch.device("cpu"), "bf16")
     generator = load.load_generator(Repository(recipe.name), "", placement, None, ExitStack())
     with torch.no_grad():
-        generator.sample(Batch(recipe, ["a kite"], [0], Image.new("RGB", (32, 32))))
+        generator.sample(SampleBatch(recipe, ["a kite"], [0], Image.new("RGB", (32, 32))))
 
     assert len(specs) == NUM_GRAPHS[modality]
     for spec in specs:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.llm.calls import Choice, Generation
-from magus_runtime.llm.local import Request
+from magus_runtime.llm.local import ModelSession
 from tests.helpers.videos import COLOURS, colour_of
 
 
@@ -40,8 +40,10 @@ class Oracle:
         self.pieces = set()
         self.beliefs = {}  # a phrase of the prompt -> the winning option, or None for no verdict
         self.replies = {}  # a phrase of the prompt -> the reply
-        monkeypatch.setattr(Request, "choose", lambda _, *given: self._choose(*given))
-        monkeypatch.setattr(Request, "generate", lambda _, prompt, *a, **k: self._generate(prompt))
+        monkeypatch.setattr(ModelSession, "choose", lambda _, *given: self._choose(*given))
+        monkeypatch.setattr(
+            ModelSession, "generate", lambda _, prompt, *a, **k: self._generate(prompt)
+        )
 
     def _read(self, prompt):
         parts = [part for message in prompt.messages for part in message.parts]

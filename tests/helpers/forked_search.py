@@ -13,7 +13,7 @@ from magus_engines.runners.loader import EngineLoader, EngineOptions
 from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.scheduler import Scheduler
-from magus_runtime.llm.calls import Account, Call, Pick
+from magus_runtime.llm.calls import Call, Pick, RequestUsage
 from magus_runtime.llm.messages import EncodedPrompt
 
 POOL_TOKENS = 2048
@@ -23,7 +23,7 @@ class Branch(Call):
     """Decodes greedily, or follows `forced`. It records the best token and its score either way."""
 
     def __init__(self, prompt, num_tokens, forced=None):
-        super().__init__(Account(), EncodedPrompt(prompt), len(prompt) + num_tokens - 1)
+        super().__init__(RequestUsage(), EncodedPrompt(prompt), len(prompt) + num_tokens - 1)
         self.prompt, self.forced, self.tokens, self.scores = prompt, forced, [], []
 
     def picks(self):

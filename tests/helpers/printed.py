@@ -23,11 +23,11 @@ def scan(path, pages):
     return path
 
 
-def pdf(path, pages, page_keys="", trailer="", catalogue=""):
+def pdf(path, pages, page_keys="", trailer="", registry=""):
     """With a text layer: lines of 12 points, 20 apart, from 100 below the top of 800."""
     kids = " ".join(f"{4 + 2 * i} 0 R" for i in range(len(pages)))
     objects = [
-        f"<</Type/Catalog/Pages 2 0 R{catalogue}>>",
+        f"<</Type/Catalog/Pages 2 0 R{registry}>>",
         f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>",
         "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
     ]

@@ -125,7 +125,7 @@ def test_a_crowd_changes_no_ones_result(kernels, load, photos):
 
     async def generate(model, indices):
         prompts = [user_prompt(model, texts[i], photos[: i % 2]) for i in indices]
-        return await asyncio.gather(*(model.request().generate(prompt, 3) for prompt in prompts))
+        return await asyncio.gather(*(model.session().generate(prompt, 3) for prompt in prompts))
 
     together, lonely = asyncio.run(generate(load(**NATIVE), range(20))), load(**NATIVE)
     for i, got in enumerate(together):
@@ -137,7 +137,7 @@ def test_indices_outside_the_pool_or_the_step_are_refused(load):
     model = load(**NATIVE)
     decoder = model.loop.executor.decoder
     with patch.object(decoder._layers, "run", wraps=decoder._layers.run) as run:
-        asyncio.run(model.request().generate(user_prompt(model, "Hi"), 2, ignore_end=True))
+        asyncio.run(model.session().generate(user_prompt(model, "Hi"), 2, ignore_end=True))
     step, groups, pool = run.call_args.args
     for indices in (step.new_slots, step.logit_rows, groups[0].slots, groups[0].rows):
         with pytest.raises(ValueError, match="unfit"):  # noqa: PT012

@@ -32,7 +32,7 @@ def test_what_is_filled_into_a_form_is_part_of_the_text(tmp_path):
     field += "/Rect[250 696 400 712]>>"
     form = "/AcroForm<</Fields[]/NeedAppearances true/DR<</Font<</F 3 0 R>>>>>>"
     lines = ["Surname of the applicant:", "Sign below in black ink"]
-    path = printed.pdf(tmp_path / "a", [lines], f"/Annots[{field}]", catalogue=form)
+    path = printed.pdf(tmp_path / "a", [lines], f"/Annots[{field}]", registry=form)
     assert open_media(path).text_layer(1)[0].text == "Surname of the applicant: Okonkwo"
 
 
@@ -82,8 +82,8 @@ def shown(service, index_keys):
 
     def prepare(question, path, history=()):
         job = service.prepare(question, path, None, service.settings({}), history=history)
-        seen = sorted(page.number for page in job.scene.pages if page.media)
-        return "".join(p for p in job.scene.parts if isinstance(p, str)), seen, job.journal.warnings
+        seen = sorted(page.number for page in job.inputs.pages if page.media)
+        return "".join(p for p in job.inputs.parts if isinstance(p, str)), seen, job.trace.warnings
 
     return prepare
 

@@ -16,7 +16,7 @@ from PIL import Image
 from bench.serving.launch import wait_for
 from magus.agents.generation.search import Goal
 from magus_runtime.auxiliary.embedding import Embedder
-from magus_runtime.core.priority import Precedence
+from magus_runtime.core.priority import PriorityGate
 from tests.helpers import colour_sense, printed, videos
 from tests.helpers.serving import BASE, events_of, served, text_of, user
 
@@ -269,7 +269,7 @@ def test_a_full_quota_refuses_before_anything_is_generated(serve, studio_keys, m
 
 def test_indexing_and_denoising_give_way_between_steps(serve, studio_keys, story, monkeypatch):
     pauses = []
-    monkeypatch.setattr(Precedence, "yielder", lambda _: lambda: pauses.append(None))
+    monkeypatch.setattr(PriorityGate, "yielder", lambda _: lambda: pauses.append(None))
     with serve(**studio_keys | {"image__steps": 7}, depth=0) as server:
         server.client.images.generate(prompt="a fox")
         assert len(pauses) >= 7

@@ -15,7 +15,7 @@ import torch
 from bench.serving import soak
 from bench.serving.launch import launched, metric, wait_for
 from bench.serving.speed import under_load
-from magus.benchmark.workloads import Load, Plan
+from magus.benchmark.workloads import BenchPlan, Load
 from magus.service import Service
 from magus_runtime.core import priority
 from tests.helpers.serving import BASE, served, text_of, user
@@ -86,7 +86,9 @@ def test_requests_that_outlast_the_drain_get_a_clean_error(profile):
 
 def test_all_share_a_batch_and_finish_in_a_small_pool(profile):
     with served(profile(kv_pool_tokens=50 * 40 // 4)) as server:
-        plan = Plan(workload="decode", loads=[Load(50, clients=50)], tokens=24, prompt_words=16)
+        plan = BenchPlan(
+            workload="decode", loads=[Load(50, clients=50)], tokens=24, prompt_words=16
+        )
         (run,) = under_load(server.url, plan)["warm"]
         assert (run["finished"], run["failures"]) == (50, {})
         assert max(server.service.model().loop.steps_by_size) > 4
@@ -177,7 +179,7 @@ def test_long_work_waits_for_short_calls_but_not_for_ever(monkeypatch):
     clock = {"monotonic": lambda: now_s[0], "sleep": lambda s: now_s.append(now_s.pop() + s)}
     monkeypatch.setattr(priority, "time", type(time)("clock"))
     vars(priority.time).update(clock)
-    shared = priority.Precedence()
+    shared = priority.PriorityGate()
     give_way = shared.yielder()
 
     def pause_after(step_s):

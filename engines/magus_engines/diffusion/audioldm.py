@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from magus_engines.diffusion.components import ROWS, Components, Shape
-from magus_engines.diffusion.recipe import Batch, Samples
+from magus_engines.diffusion.recipe import SampleBatch, Samples
 from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.sampling import Sampler
 from magus_engines.diffusion.stable_diffusion import decode
@@ -44,7 +44,7 @@ class AudioLDM:
 
         self._sampler = Sampler(pipeline.scheduler, encode_text, components.device)
 
-    def sample(self, batch: Batch) -> Samples:
+    def sample(self, batch: SampleBatch) -> Samples:
         recipe, generators, graph = batch.recipe, batch.generators(), self._components.graph
         recipe.require_modality("audio")
         rate_hz, mel_bins = self._vocoder.sampling_rate, self._vocoder.model_in_dim

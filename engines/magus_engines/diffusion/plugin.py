@@ -8,7 +8,7 @@ import diffusers
 import numpy as np
 
 from magus_engines.diffusion.components import Components
-from magus_engines.diffusion.recipe import Batch, Recipe, Samples
+from magus_engines.diffusion.recipe import Recipe, SampleBatch, Samples
 from magus_engines.diffusion.stable_diffusion import steps_from_picture
 from magus_engines.errors import ModelError
 
@@ -25,7 +25,7 @@ class Plugin:
         with suppress(ValueError):  # it has no such twin
             self._from_picture = diffusers.AutoPipelineForImage2Image.from_pipe(self._pipeline)
 
-    def sample(self, batch: Batch) -> Samples:
+    def sample(self, batch: SampleBatch) -> Samples:
         recipe, pipeline, warnings = batch.recipe, self._pipeline, []
         steps = recipe.steps
         offered: dict[str, Any] = {"guidance_scale": recipe.guidance, "output_type": "np"}

@@ -57,7 +57,7 @@ class Recipe:
             )
 
 
-class Batch(NamedTuple):
+class SampleBatch(NamedTuple):
     recipe: Recipe
     prompts: Sequence[str]
     seeds: Sequence[int]
@@ -81,4 +81,4 @@ class Generator(Protocol):
 
     backends: dict[str, str]  # of the engines that it has loaded
 
-    def sample(self, batch: Batch) -> Samples: ...
+    def sample(self, batch: SampleBatch) -> Samples: ...

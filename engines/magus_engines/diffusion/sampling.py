@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magus_engines.diffusion.recipe import Batch
+from magus_engines.diffusion.recipe import SampleBatch
 
 _CACHED_TEXTS = 32  # at 4 MiB each for Wan, on the host
 
@@ -34,7 +34,7 @@ class Sampler:
 
     def denoise(
         self,
-        batch: Batch,
+        batch: SampleBatch,
         predict: Predict,
         scheduler: Any,
         latents: Tensor,

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from magus_engines.diffusion.components import ROWS, Components, Shape
-from magus_engines.diffusion.recipe import Batch, Samples
+from magus_engines.diffusion.recipe import SampleBatch, Samples
 from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.sampling import Sampler
 from magus_engines.layers.graph_spec import Graph
@@ -57,7 +57,7 @@ class StableDiffusion:
             device,
         )
 
-    def sample(self, batch: Batch) -> Samples:
+    def sample(self, batch: SampleBatch) -> Samples:
         recipe, sampler, generators = batch.recipe, self._sampler, batch.generators()
         recipe.require_modality("image")
         recipe.require_sides(self._latent_px)

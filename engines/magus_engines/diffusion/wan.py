@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from magus_engines.diffusion.components import ROWS, Components, Shape
-from magus_engines.diffusion.recipe import Batch, Samples
+from magus_engines.diffusion.recipe import SampleBatch, Samples
 from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.sampling import Sampler
 from magus_engines.diffusion.wan_vae import WanVae
@@ -66,7 +66,7 @@ class Wan:
         self._sampler = Sampler(pipeline.scheduler, encode_text, components.device)
         self._blank_control = lru_cache(2)(self._encode_blank)  # the image's size and the video's
 
-    def sample(self, batch: Batch) -> Samples:
+    def sample(self, batch: SampleBatch) -> Samples:
         recipe, generators, vae = batch.recipe, batch.generators(), self._vae
         recipe.require_modality("image", "video")
         recipe.require_sides(vae.latent_px * self._config.patch_size[1])

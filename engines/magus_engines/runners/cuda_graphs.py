@@ -11,7 +11,7 @@ from magus_engines.errors import ModelError, first_line
 T = TypeVar("T")
 
 
-class Recording(NamedTuple, Generic[T]):
+class CapturedGraphs(NamedTuple, Generic[T]):
     """Replaying its pieces in order repeats the work, on the tensors that it read back then."""
 
     pieces: list[torch.cuda.CUDAGraph]
@@ -33,7 +33,7 @@ class GraphPool:
         priority = torch.cuda.current_stream(device).priority
         self._stream = torch.cuda.Stream(device, priority=priority)
 
-    def record(self, work: Callable[[Callable[[], None]], T]) -> Recording[T]:
+    def record(self, work: Callable[[Callable[[], None]], T]) -> CapturedGraphs[T]:
         """`work` may call its argument to end a piece, where the host will step in."""
         pieces: list[torch.cuda.CUDAGraph] = []
 
@@ -67,4 +67,4 @@ class GraphPool:
                 result = work(cut)
             finally:
                 end()
-        return Recording(pieces, result)
+        return CapturedGraphs(pieces, result)

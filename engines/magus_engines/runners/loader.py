@@ -22,7 +22,7 @@ from magus_engines.runners.base import DecoderEngine
 from magus_engines.runners.bucketed_tower import BucketedTower
 from magus_engines.runners.cuda_graphs import GraphPool
 from magus_engines.runners.native import NativeDecoder, native_decoder_spec
-from magus_engines.runners.plain import GraphDecoder
+from magus_engines.runners.plain import PlainDecoder
 from magus_engines.storage.cache import EngineCache
 from magus_engines.utils.tf32 import fp32_convolutions
 from magus_kernels import dispatch
@@ -102,7 +102,7 @@ class EngineLoader:
             # The plain module's quantized products and the sampler are Triton's too.
             dispatch.FAULTS[self._placement.device.type] = fused
         spec = decoder_spec(weights, pool_tokens, step_tokens)
-        return GraphDecoder(load_graph(spec, self._cache, self._resources), weights, pool_tokens)
+        return PlainDecoder(load_graph(spec, self._cache, self._resources), weights, pool_tokens)
 
     def tower(self, spec: GraphSpec) -> Graph:
         graph, graphs = load_graph(spec, self._cache, self._resources), self._graphs

@@ -16,7 +16,7 @@ from magus_engines.runners.step import NO_SLOT, Indices, Step
 _PASS_COST_PER_UNIT = 32
 
 
-class GraphDecoder(DecoderEngine):
+class PlainDecoder(DecoderEngine):
     def __init__(self, graph: Graph, weights: Weights, pool_tokens: int) -> None:
         super().__init__(weights, pool_capacity(pool_tokens) - 2)  # it adds the two slots
         self._graph, self._grouper = graph, Grouper(pool_tokens)

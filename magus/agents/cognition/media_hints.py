@@ -67,12 +67,12 @@ _BEFORE_A_BARE_NOUN = (
 _MAKES = {"image": "draw|paint", "video": "animate", "audio": "sing|compose"}
 
 
-class Cue(NamedTuple):
+class MediaHint(NamedTuple):
     thing: str = ""  # to be made, if the words do not say whether it is media
     is_depicted: bool = False  # by a verb such as "draw", and not such as "create"
 
 
-def cues_of(text: str, has_media: bool) -> list[Cue]:
+def hints_of(text: str, has_media: bool) -> list[MediaHint]:
     """One for each phrase that may wish for media. With `has_media`, "it" may be that media."""
     text = _AS_A_VERB.sub("", _PASTE.sub(r"\1", text.lower()))
     found = []
@@ -83,13 +83,13 @@ def cues_of(text: str, has_media: bool) -> list[Cue]:
                 continue
             thing = _END_OF_OBJECT.split(verb["object"])[0] if verb else ""
             if noun and not noun["writing"]:
-                found.append(Cue())
+                found.append(MediaHint())
             elif not verb or re.search(_WRITING, thing) or (noun and noun.start() < verb.start()):
                 continue
             elif _POINTS.match(thing) or (has_media and thing.startswith("the ")):
-                found += [Cue()] if verb["depicts"] or has_media else []
+                found += [MediaHint()] if verb["depicts"] or has_media else []
             elif not _BY_WORDS.search(sentence):
-                found.append(Cue(_ARTICLE.sub("", thing), bool(verb["depicts"])))
+                found.append(MediaHint(_ARTICLE.sub("", thing), bool(verb["depicts"])))
     return found
 
 

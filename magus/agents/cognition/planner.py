@@ -15,8 +15,8 @@ from magus.agents.cognition import phrases as phrasing
 from magus.agents.cognition.plan import MEDIA, Plan, plain_plan, steps_of
 from magus.agents.replies import first_line_of, labelled, labelling, pick, quoted, say
 from magus.tasks import together
-from magus_runtime.llm.client import Player
-from magus_runtime.llm.local import Request
+from magus_runtime.llm.client import ModelClient
+from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
 
 # Set on bench/labels/instructions_tuning.jsonl.
@@ -28,13 +28,13 @@ _INTENT_TOKENS = 40
 Beliefs = NDArray[np.float64]  # (phrases, labels)
 
 
-async def warm_up(model: Player) -> None:
+async def warm_up(model: ModelClient) -> None:
     """Puts the gate's examples in the KV cache."""
     await _gate(model, "")
 
 
 async def make_plan(
-    model: Request,
+    model: ModelSession,
     text: str,
     kinds: Sequence[str],
     parts: Sequence[Part],
@@ -45,7 +45,7 @@ async def make_plan(
     warn: Callable[[str], object] = lambda warning: None,
 ) -> Plan:
     """In doubt a request is for text. Nothing is planned that the `system` messages forbid."""
-    planner = model.playing("planner")
+    planner = model.client("planner")
     belief = await _gate(planner, text)
     if belief <= _GATE_BELIEF or (
         belief < _SURE_BELIEF and not await _has_cue(planner, text, kinds)
@@ -72,30 +72,30 @@ async def make_plan(
     steps = steps_of(phrases, labels, kinds)
     if is_closed and "text" not in labels:  # the choices need their answer
         steps += plain_plan(text, kinds).steps
-    return Plan(await _perceive(model.playing("perceiver"), text, parts), steps)
+    return Plan(await _perceive(model.client("perceiver"), text, parts), steps)
 
 
-async def _gate(model: Player, text: str) -> float:
+async def _gate(model: ModelClient, text: str) -> float:
     """The belief that the text wishes for media."""
     prompt = labelling(prompts.GATE, labelled(prompts.GATE_EXAMPLES), text)
     beliefs = await pick(model, prompt, ["tell", "make"])
     return beliefs[1] if beliefs else 0.0
 
 
-async def _has_cue(model: Player, text: str, kinds: Sequence[str]) -> bool:
+async def _has_cue(model: ModelClient, text: str, kinds: Sequence[str]) -> bool:
     """The model tells a dragon from a budget far better alone than after "Create a"."""
 
-    async def is_media(cue: media_hints.Cue) -> bool:
+    async def is_media(cue: media_hints.MediaHint) -> bool:
         prompt = labelling(prompts.FORM, labelled(prompts.FORM_EXAMPLES), cue.thing)
         beliefs = await pick(model, prompt, ["text", "picture"])
         bar = _DEPICTED_THING_BELIEF if cue.is_depicted else _THING_BELIEF
         return beliefs is not None and beliefs[1] > bar
 
-    found = media_hints.cues_of(text, has_media=bool(kinds))[: phrasing.MAX_PHRASES]
+    found = media_hints.hints_of(text, has_media=bool(kinds))[: phrasing.MAX_PHRASES]
     return not all(cue.thing for cue in found) or any(await together(map(is_media, found)))
 
 
-async def _is_allowed(model: Player, system: Sequence[Message], modality: str) -> bool:
+async def _is_allowed(model: ModelClient, system: Sequence[Message], modality: str) -> bool:
     asked = Message("user", [prompts.PERMISSION.format(prompts.PRODUCTS[modality])])
     belief, _ = await pick(model, Prompt([*system, asked]), ["yes", "no"]) or (0.5, 0.5)
     instructions = "\n".join(str(part) for message in system for part in message.parts)
@@ -104,26 +104,26 @@ async def _is_allowed(model: Player, system: Sequence[Message], modality: str) -
     )
 
 
-async def _plain_questions(model: Player, phrases: Sequence[str]) -> set[int]:
+async def _plain_questions(model: ModelClient, phrases: Sequence[str]) -> set[int]:
     """The gate judges these: the Planner takes "What song is this?" for a wish to hear one."""
     indexes = phrasing.whole_questions(phrases)
     beliefs = await together(_gate(model, phrases[index]) for index in indexes)
     return {index for index, belief in zip(indexes, beliefs, strict=True) if belief <= _GATE_BELIEF}
 
 
-async def _perceive(model: Player, text: str, parts: Sequence[Part]) -> str:
+async def _perceive(model: ModelClient, text: str, parts: Sequence[Part]) -> str:
     asked = Message("user", [*parts, f"Request: {quoted(text)}\n{prompts.PERCEIVER}"])
     reply = await say(model, Prompt([asked], f" {prompts.PERCEIVER_START}"), _INTENT_TOKENS)
     wish = first_line_of(reply.text)
     return f"{prompts.PERCEIVER_START} {wish}" if wish and reply.is_complete else text
 
 
-async def _propose(model: Player, phrases: Sequence[str]) -> Beliefs:
+async def _propose(model: ModelClient, phrases: Sequence[str]) -> Beliefs:
     examples = labelled(prompts.PLANNER_EXAMPLES)
     return await _believe(model, [labelling(prompts.PLANNER, examples, p) for p in phrases])
 
 
-async def _reflect(model: Player, phrases: Sequence[str], labels: Sequence[str]) -> Beliefs:
+async def _reflect(model: ModelClient, phrases: Sequence[str], labels: Sequence[str]) -> Beliefs:
     examples = "".join(f"{labelled(request)}\n" for request in prompts.REFLECTOR_EXAMPLES)
     plan = list(zip(phrases, labels, strict=True))
     asked = [
@@ -133,7 +133,7 @@ async def _reflect(model: Player, phrases: Sequence[str], labels: Sequence[str])
     return await _believe(model, asked)
 
 
-async def _believe(model: Player, asked: Sequence[Prompt]) -> Beliefs:
+async def _believe(model: ModelClient, asked: Sequence[Prompt]) -> Beliefs:
     beliefs = await together(pick(model, prompt, prompts.LABELS) for prompt in asked)
     return np.array([belief or [0.0] * len(prompts.LABELS) for belief in beliefs])
 

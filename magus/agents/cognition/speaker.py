@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 
 from magus.agents.cognition import prompts
 from magus.agents.replies import few_shot, first_line_of, quoted, say, words_of
-from magus_runtime.llm.client import Player, RemoteError
+from magus_runtime.llm.client import ModelClient, RemoteError
 
 _NOUNS = {"image": "picture", "video": "video", "audio": "sound"}
 _GLUE = "here is are a an the of and with in s your"
 
 
 async def speak(
-    model: Player,
+    model: ModelClient,
     answer: str | None,
     made: Mapping[str, str],
     max_tokens: int,

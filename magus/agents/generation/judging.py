@@ -11,33 +11,38 @@ from magus.agents.generation import prompts
 from magus.agents.replies import clipped, pick, quoted, say
 from magus.tasks import together
 from magus_engines.errors import MagusError
-from magus_runtime.llm.client import Player
-from magus_runtime.llm.local import Request
+from magus_runtime.llm.client import ModelClient
+from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     score: float  # 0 to 1
     report: dict[str, str]  # dimension -> "grade" or "grade: reason", for those that were judged
 
 
 async def judge(
-    model: Request, modality: str, description: str, parts: Sequence[Part], *, finding_tokens: int
-) -> Verdict:
+    model: ModelSession,
+    modality: str,
+    description: str,
+    parts: Sequence[Part],
+    *,
+    finding_tokens: int,
+) -> Judgement:
     """Raises `MagusError` if the model gives no verdict."""
     description, questions = quoted(description), prompts.DIMENSIONS[modality]
     shared = parts if modality == "audio" else [*parts, f"\nDescription: {description}\n"]
     findings = await together(
-        _find(model.playing("judger"), [*shared, question.format(description)], finding_tokens)
+        _find(model.client("judger"), [*shared, question.format(description)], finding_tokens)
         for question in questions.values()
     )
     report = {name: found for name, found in zip(questions, findings, strict=True) if found}
     if (
         2 * len(report) < len(questions)
-        or (score := await _score(model.playing("scorer"), report)) is None
+        or (score := await _score(model.client("scorer"), report)) is None
     ):
         raise MagusError("the model gave no verdict, or the prompt was too long for it")
-    return Verdict(score, report)
+    return Judgement(score, report)
 
 
 def faults(report: Mapping[str, str], limit: int) -> list[str]:
@@ -46,7 +51,7 @@ def faults(report: Mapping[str, str], limit: int) -> list[str]:
     return [f"{dimension}: {report[dimension]}" for dimension in worst[:limit]]
 
 
-async def _find(model: Player, question: Sequence[Part], reason_tokens: int) -> str | None:
+async def _find(model: ModelClient, question: Sequence[Part], reason_tokens: int) -> str | None:
     asked = Message("user", [*question, " Answer yes or no."])
     if (beliefs := await pick(model, Prompt([asked]), ["yes", "no"])) is None:
         return None
@@ -60,7 +65,7 @@ async def _find(model: Player, question: Sequence[Part], reason_tokens: int) -> 
     return f"{grade}: {reason}" if reason else grade
 
 
-async def _score(model: Player, report: Mapping[str, str]) -> float | None:
+async def _score(model: ModelClient, report: Mapping[str, str]) -> float | None:
     """The expected grade."""
     lines = [f"{dimension}: {finding}" for dimension, finding in report.items()]
     asked = Message("user", ["\n".join([prompts.SCORER, *lines])])

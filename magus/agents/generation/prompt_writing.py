@@ -13,7 +13,7 @@ from magus.agents.generation.judging import faults
 from magus.agents.generation.prompts import PromptExpert
 from magus.agents.replies import clipped, few_shot, first_line_of, quoted, say, words_of
 from magus.pipeline.question import Question
-from magus_runtime.llm.client import NoChoiceError, Player, PromptTooLongError
+from magus_runtime.llm.client import ModelClient, NoChoiceError, PromptTooLongError
 from magus_runtime.llm.messages import Message, Part, Prompt
 
 _CAPTION_TOKENS = 24
@@ -51,7 +51,7 @@ _COLOR = re.compile("red|orange|yellow|green|blue|purple|pink|brown|black|white|
 
 
 async def describe_goal(
-    model: Player,
+    model: ModelClient,
     modality: str,
     instruction: str,
     request: str,
@@ -83,7 +83,7 @@ async def describe_goal(
     return wish
 
 
-async def extend(model: Player, modality: str, goal: str, max_tokens: int) -> str:
+async def extend(model: ModelClient, modality: str, goal: str, max_tokens: int) -> str:
     """The goal, then details that suit it."""
     task = prompts.EXTENDER.format(modality=modality)
     details = await _details(model, task, modality, modality, goal, [], max_tokens)
@@ -91,7 +91,7 @@ async def extend(model: Player, modality: str, goal: str, max_tokens: int) -> st
 
 
 async def rewrite(
-    model: Player,
+    model: ModelClient,
     expert: PromptExpert,
     goal: str,
     prompt: str,
@@ -115,7 +115,7 @@ async def rewrite(
 
 
 async def rank(
-    model: Player, experts: Sequence[PromptExpert], goal: str, report: Mapping[str, str]
+    model: ModelClient, experts: Sequence[PromptExpert], goal: str, report: Mapping[str, str]
 ) -> list[int]:
     """The Selector: the experts' indices, from the most to the least promising."""
     if len(experts) > 1:
@@ -137,21 +137,21 @@ async def rank(
 
 
 async def imagine(
-    model: Player, modality: str, question: str, parts: Sequence[Part], max_tokens: int
+    model: ModelClient, modality: str, question: str, parts: Sequence[Part], max_tokens: int
 ) -> str:
     """The Auxiliary Generation Agent: the prompt of a sound or video that may help to answer."""
     instruction, start = prompts.IMAGINER[modality]
     asked = Message("user", [*parts, f"\nQuestion: {quoted(question)}\n{instruction}"])
-    scene = first_line_of((await say(model, Prompt([asked], f" {start}"), max_tokens)).text)
-    return f"{start} {scene}" if _content(scene) else clipped(question)
+    inputs = first_line_of((await say(model, Prompt([asked], f" {start}"), max_tokens)).text)
+    return f"{start} {inputs}" if _content(inputs) else clipped(question)
 
 
-async def _caption(model: Player, parts: Sequence[Part]) -> str:
+async def _caption(model: ModelClient, parts: Sequence[Part]) -> str:
     prompt = Prompt([Message("user", [*parts, f"\n{prompts.CAPTION}"])])
     return first_line_of((await say(model, prompt, _CAPTION_TOKENS)).text)
 
 
-async def _resolve(model: Player, context: str, instruction: str) -> str:
+async def _resolve(model: ModelClient, context: str, instruction: str) -> str:
     def ask(context: str, instruction: str) -> str:
         return f"Known: {quoted(context)}\nRequest: {quoted(instruction)}"
 
@@ -162,7 +162,7 @@ async def _resolve(model: Player, context: str, instruction: str) -> str:
 
 
 async def _details(
-    model: Player,
+    model: ModelClient,
     task: str,
     modality: str,
     writer: str,

@@ -9,12 +9,12 @@ from magus.agents.reasoning import prompts, scoring
 from magus.agents.reasoning.actions import ACTIONS, Expert
 from magus.agents.search import seed_of
 from magus.pipeline.question import Question
-from magus.pipeline.step_inputs import Scene
-from magus.pipeline.trace import Journal
+from magus.pipeline.step_inputs import StepInputs
+from magus.pipeline.trace import RequestTrace
 from magus.profile import SearchSettings
 from magus_runtime.llm.calls import Generation
-from magus_runtime.llm.client import Role, Watch
-from magus_runtime.llm.local import Request
+from magus_runtime.llm.client import Role, TextCallback
+from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
 
 Beliefs = dict[str, float]  # answer -> probability
@@ -34,12 +34,12 @@ class Answer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answering:
-    model: Request
-    journal: Journal
+class AnswerAgent:
+    model: ModelSession
+    trace: RequestTrace
     settings: SearchSettings
     question: Question
-    scene: Scene
+    inputs: StepInputs
     role: Role = "answer"
 
     def plain_prompt(self, question: Question | None = None) -> Prompt:
@@ -63,16 +63,16 @@ class Answering:
         if self.settings.prompt_order == "role_first":
             system, instruction = [Message("system", [instruction or prompts.ANSWER])], None
         rest = [f"\n{line}" for line in (instruction, *ending) if line]
-        seen = self.scene.new_parts
-        follows_text = seen and isinstance(seen[-1], str) and not self.scene.pages
+        seen = self.inputs.new_parts
+        follows_text = seen and isinstance(seen[-1], str) and not self.inputs.pages
         lead = "Question: " if follows_text else ""  # as after a transcript
         parts = [*seen, lead + (text or self.question.text), *notes, *rest]
-        return Prompt([*system, *self.scene.history, Message("user", parts)], reply_start)
+        return Prompt([*system, *self.inputs.history, Message("user", parts)], reply_start)
 
     async def answer(
-        self, prompt: Prompt, identity: list[str], watch: Watch = lambda text: False
+        self, prompt: Prompt, identity: list[str], watch: TextCallback = lambda text: False
     ) -> Answer:
-        with self.journal.timing("answer: answering"):
+        with self.trace.timing("answer: answering"):
             if self.question.options:
                 return await self._choose(prompt)
             return await self._write(prompt, identity, watch)
@@ -85,7 +85,7 @@ class Answering:
             nonlocal held, has_begun
             held = held + text if has_begun else text.lstrip()
             if ready := held.rstrip():
-                loop.call_soon_threadsafe(self.journal.listener, "token", {"text": ready})
+                loop.call_soon_threadsafe(self.trace.listener, "token", {"text": ready})
                 held, has_begun = held[len(ready) :], True
             return False
 
@@ -100,7 +100,7 @@ class Answering:
         watch: Callable[[str], bool] | None = None,
     ) -> Generation:
         settings = self.settings
-        return await self.model.playing(role).generate(
+        return await self.model.client(role).generate(
             prompt,
             max_tokens,
             temperature=settings.temperature,
@@ -112,22 +112,22 @@ class Answering:
     def warn_of(self, answer: Answer) -> None:
         """For the one that is returned."""
         if answer.is_loop:
-            self.journal.warn("the answer repeats itself, so it may have been stopped early")
+            self.trace.warn("the answer repeats itself, so it may have been stopped early")
         if answer.is_cut_off:
-            self.journal.is_cut_off = True
-            self.journal.warn(
+            self.trace.is_cut_off = True
+            self.trace.warn(
                 "the answer was cut off by search.answer_tokens or by the context window"
             )
 
     async def _choose(self, prompt: Prompt) -> Answer:
         options = self.question.options
-        choice = await self.model.playing(self.role).choose(prompt, list(options))
+        choice = await self.model.client(self.role).choose(prompt, list(options))
         is_raw, winner = self.settings.closed_confidence == "raw", choice.ranking[0]
         score = (choice.raw_probabilities if is_raw else choice.probabilities)[winner]
         beliefs = dict(zip(options.values(), choice.probabilities, strict=True))
         return Answer(list(beliefs)[winner], score if choice.is_scored else None, beliefs)
 
-    async def _write(self, prompt: Prompt, identity: list[str], watch: Watch) -> Answer:
+    async def _write(self, prompt: Prompt, identity: list[str], watch: TextCallback) -> Answer:
         asked, tokens = set(scoring.words(self.question.text.lower())), list[str]()
 
         def is_looping(tokens: Sequence[str]) -> bool:

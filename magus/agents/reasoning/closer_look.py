@@ -17,7 +17,7 @@ from magus.pipeline.pages import Page, quotation
 from magus.result import Evidence
 from magus.tasks import together
 from magus_runtime.index.keywords import matches, terms_of
-from magus_runtime.llm.client import PromptTooLongError, Watch
+from magus_runtime.llm.client import PromptTooLongError, TextCallback
 from magus_runtime.media.layout import Box, TextLine
 
 _MIN_PRINT_CHARS = 12
@@ -30,7 +30,7 @@ Round = list[Coroutine[Any, Any, View | None]]
 class CloserLook:
     def __init__(self, viewer: Viewer, actions: Collection[str], is_thorough: bool) -> None:
         """`is_thorough` if the user has asked for detail, so that no action is too dear."""
-        self._viewer, self._answering = viewer, viewer.answering
+        self._viewer, self._agent = viewer, viewer.agent
         self._actions, self._is_thorough = actions, is_thorough
         self.readings: list[Reading] = []
         self.views: list[View] = []  # one for each reading
@@ -91,9 +91,9 @@ class CloserLook:
                 return None
             try:
                 prompt, watch = self._viewer.prompt(view), self._ending_like_the_root()
-                return view, await self._answering.answer(prompt, [view.action], watch)
+                return view, await self._agent.answer(prompt, [view.action], watch)
             except PromptTooLongError:
-                self._answering.journal.warn(f"the prompt left no room for {view.action}")
+                self._agent.trace.warn(f"the prompt left no room for {view.action}")
                 return None
 
         read = list(filter(None, await together(map(answer, round_))))
@@ -138,7 +138,7 @@ class CloserLook:
         ]
 
     def _add(self, view: View, answer: Answer, has_all_text: bool) -> None:
-        claim = Claim.of(answer.text, self._answering.question.text)
+        claim = Claim.of(answer.text, self._agent.question.text)
         support = claim.support(self._viewer.all_lines)[0] if self.has_print else None
         wants_date = any(root.claim.date for root in self.readings[:1])
         is_off_kind = wants_date and not (claim.date or claim.words)
@@ -156,7 +156,7 @@ class CloserLook:
         whole = [lines[match.number] for match in found if match.coverage == 1]
         return whole[0] if len(whole) == 1 and any(map(str.isdigit, whole[0].text)) else None
 
-    def _ending_like_the_root(self) -> Watch:
+    def _ending_like_the_root(self) -> TextCallback:
         """Where one sentence answered, a second paragraph only wanders through the page."""
         is_brief, written = self.readings[0].claim.is_short, list[str]()
 
@@ -165,7 +165,7 @@ class CloserLook:
             if not (is_brief and "\n" in text):
                 return False
             first, _, rest = "".join(written).lstrip().partition("\n")
-            claim = Claim.of(first, self._answering.question.text)
+            claim = Claim.of(first, self._agent.question.text)
             restates = not set(terms_of(first)).isdisjoint(self._viewer.terms)
             is_answer = restates and first.endswith(".") and claim.is_short and bool(claim.numbers)
             return is_answer and rest == "\n"

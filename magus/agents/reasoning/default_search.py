@@ -10,12 +10,12 @@ from typing import Any
 
 from magus.agents.reasoning import rereading
 from magus.agents.reasoning.actions import CLOSER_LOOKS
-from magus.agents.reasoning.answering import Answer, Answering
+from magus.agents.reasoning.answering import Answer, AnswerAgent
 from magus.agents.reasoning.closer_look import CloserLook
 from magus.agents.reasoning.scoring import COPY_SCORE
 from magus.agents.reasoning.views import Viewer
 from magus.pipeline.perception import Perception
-from magus.pipeline.step_inputs import Searched
+from magus.pipeline.step_inputs import SearchResult
 from magus.result import Node
 from magus_engines.errors import first_line
 from magus_runtime.auxiliary import ocr
@@ -28,31 +28,31 @@ _NOTE_NAMES = {"root": "plain answer"}
 
 
 class DefaultSearch:
-    def __init__(self, answering: Answering, perception: Perception) -> None:
-        self._answering, self._journal = answering, answering.journal
-        self._settings = settings = answering.settings
+    def __init__(self, agent: AnswerAgent, perception: Perception) -> None:
+        self._agent, self._trace = agent, agent.trace
+        self._settings = settings = agent.settings
         named = [name for name in settings.actions or () if name in CLOSER_LOOKS]
         self._is_thorough = settings.detail == "high" or bool(named)
         pages = [
             page
-            for page in answering.scene.pages
+            for page in agent.inputs.pages
             if self._is_thorough or page.has_fine_print or page.is_squeezed
         ]
         is_wanted = settings.detail != "low" if settings.actions is None else bool(named)
         self._looks = bool(pages) and is_wanted
         pages = [page for page in pages if self._looks or page.lines is not None]
-        self._viewer = Viewer(answering, perception, pages)
+        self._viewer = Viewer(agent, perception, pages)
         self.look = CloserLook(self._viewer, named or CLOSER_LOOKS, settings.detail == "high")
         self._nodes: list[Node] = []
         self._media: list[list[Source]] = []
 
-    async def run(self, expires_at: float | None = None, streams: bool = False) -> Searched:
+    async def run(self, expires_at: float | None = None, streams: bool = False) -> SearchResult:
         """With `streams`, an answer that nothing could replace is announced as it is written."""
-        answering, settings = self._answering, self._settings
+        agent, settings = self._agent, self._settings
         may_grow = settings.threshold > 0 and settings.depth > 0
         is_final = not (self._looks and may_grow)
-        ask = answering.streamed if streams and is_final else answering.answer
-        root = await ask(answering.plain_prompt(), ["answer"])
+        ask = agent.streamed if streams and is_final else agent.answer
+        root = await ask(agent.plain_prompt(), ["answer"])
         if self._looks and root.score is not None:
             # A model that cannot read print is as sure of it as one that can.
             self._add([], root.text, min(root.score, COPY_SCORE))
@@ -62,13 +62,13 @@ class DefaultSearch:
         stop = None if self._looks and may_grow else self._stop()
         stop = stop or await self._guarded(self._grow(root), expires_at)
 
-        answering.warn_of(self._answer)
-        for page in answering.scene.pages if len(self.look.views) < 2 else ():
-            self._journal.warn_of(page.file, [SQUEEZED] * page.is_squeezed)
+        agent.warn_of(self._answer)
+        for page in agent.inputs.pages if len(self.look.views) < 2 else ():
+            self._trace.warn_of(page.file, [SQUEEZED] * page.is_squeezed)
         if not self.look.readings and any(page.lines is not None for page in self._viewer.pages):
             self.look.begin(root)  # for the pages to cite
         evidence = self.look.evidence(self._nodes[-1].score or 0.0) if self.look.readings else []
-        return Searched(self._nodes, self._media, len(self._nodes) - 1, stop, evidence)
+        return SearchResult(self._nodes, self._media, len(self._nodes) - 1, stop, evidence)
 
     async def _guarded(self, growing: Coroutine[Any, Any, str], expires_at: float | None) -> str:
         """Whatever ends the search early must not cost the answers so far."""
@@ -76,7 +76,7 @@ class DefaultSearch:
             async with asyncio.timeout_at(expires_at) as deadline:
                 return await growing
         except (PromptTooLongError, RemoteError, MediaError) as error:
-            self._journal.warn(f"the search ended early: {first_line(error)}")
+            self._trace.warn(f"the search ended early: {first_line(error)}")
             return "failed"
         except TimeoutError:
             if not deadline.expired():
@@ -97,12 +97,12 @@ class DefaultSearch:
             return stop
         if root.score is None:
             return "unjudged"
-        answering = self._answering
-        is_yes_or_no = answering.question.stem is None and self._settings.actions is None
-        if root.beliefs and is_yes_or_no and answering.scene.kinds == {"image"}:
-            with self._journal.timing("answer: rereading"):
-                model, prompt = answering.model.playing(answering.role), answering.plain_prompt
-                pooled = await rereading.reread(model, answering.question, root.beliefs, prompt)
+        agent = self._agent
+        is_yes_or_no = agent.question.stem is None and self._settings.actions is None
+        if root.beliefs and is_yes_or_no and agent.inputs.kinds == {"image"}:
+            with self._trace.timing("answer: rereading"):
+                model, prompt = agent.model.client(agent.role), agent.plain_prompt
+                pooled = await rereading.reread(model, agent.question, root.beliefs, prompt)
             self._add([rereading.NAME], *pooled)
         return "threshold" if self._stop() == "threshold" else "exhausted"
 
@@ -135,7 +135,7 @@ class DefaultSearch:
         id_ = len(self._nodes)
         self._nodes.append(Node(0, actions, id_ - 1 if id_ else None, score, text, notes or {}))
         self._media.append([])
-        self._journal.announce("node", {"id": id_} | asdict(self._nodes[id_]))
+        self._trace.announce("node", {"id": id_} | asdict(self._nodes[id_]))
 
     def _stop(self) -> str | None:
         if (self._nodes[-1].score or 0.0) >= self._settings.threshold:

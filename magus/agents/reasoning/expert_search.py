@@ -16,11 +16,19 @@ from typing import Any, NamedTuple
 from magus.agents.generation.prompt_writing import imagine
 from magus.agents.reasoning import prompts
 from magus.agents.reasoning.actions import Action, Expert, Tool
-from magus.agents.reasoning.answering import Answer, Answering
-from magus.agents.search import Grown, Outcome, Scored, Sprout, StopSearch, search, seed_of
-from magus.pipeline.media_generator import Studio
+from magus.agents.reasoning.answering import Answer, AnswerAgent
+from magus.agents.search import (
+    PendingNode,
+    Scored,
+    ScoredNode,
+    SearchTree,
+    StopSearch,
+    search,
+    seed_of,
+)
+from magus.pipeline.media_generator import MediaGenerator
 from magus.pipeline.question import Question
-from magus.pipeline.step_inputs import Searched
+from magus.pipeline.step_inputs import SearchResult
 from magus.result import Node
 from magus.tasks import cancel_all, together
 from magus_engines.errors import InputError, first_line
@@ -43,32 +51,34 @@ class _ActionFailed(Exception):
         self.action = action
 
 
-class Reasoning:
-    def __init__(self, answering: Answering, studio: Studio, actions: Sequence[Action]) -> None:
-        self._answering, self._studio, self._actions = answering, studio, list(actions)
-        self._model, self._journal = answering.model, answering.journal
-        self._settings, self._question = answering.settings, answering.question
-        self._scene = answering.scene
+class ExpertSearch:
+    def __init__(
+        self, agent: AnswerAgent, generator: MediaGenerator, actions: Sequence[Action]
+    ) -> None:
+        self._agent, self._generator, self._actions = agent, generator, list(actions)
+        self._model, self._trace = agent.model, agent.trace
+        self._settings, self._question = agent.settings, agent.question
+        self._inputs = agent.inputs
         self._advice_tasks: dict[str, asyncio.Task[None]] = {}
         self._num_waiting = Counter[str]()
         self._advice: dict[str, Advice] = {}
         self._answers: dict[tuple[str, ...], Scored[Answer]] = {}
         self._ranking: list[int] | None = None
 
-    async def run(self, expires_at: float | None = None) -> Searched:
+    async def run(self, expires_at: float | None = None) -> SearchResult:
         grown, best, stop = await self._search(expires_at)
-        self._answering.warn_of(best.content)
+        self._agent.warn_of(best.content)
         nodes = list(map(self._node, grown))
         media = [[s for name in node.notes for s in self._advice[name].media] for node in nodes]
-        return Searched(nodes, media, grown.index(best), stop)
+        return SearchResult(nodes, media, grown.index(best), stop)
 
-    def _node(self, grown: Grown[Answer]) -> Node:
+    def _node(self, grown: ScoredNode[Answer]) -> Node:
         names = [self._actions[action].name for action in sorted(grown.actions)]
         notes = {name: self._advice[name].text for name in names if name in self._advice}
         return Node(0, names, grown.parent, grown.content.score, grown.content.text, notes)
 
-    def _announce(self, id_: int, grown: Grown[Answer]) -> None:
-        self._journal.announce("node", {"id": id_} | asdict(self._node(grown)))
+    def _announce(self, id_: int, grown: ScoredNode[Answer]) -> None:
+        self._trace.announce("node", {"id": id_} | asdict(self._node(grown)))
 
     def _require_scores(self) -> None:
         if (root := self._answers.get(())) and root.content.score is None:
@@ -80,10 +90,10 @@ class Reasoning:
         try:
             yield
         except RemoteError as error:
-            self._journal.warn(f"the search ended early: {error}")
+            self._trace.warn(f"the search ended early: {error}")
             raise StopSearch("failed") from error
 
-    async def _search(self, expires_at: float | None) -> Outcome[Answer]:
+    async def _search(self, expires_at: float | None) -> SearchTree[Answer]:
         """After an action fails it starts again without it, keeping all advice and answers."""
         settings = self._settings
         while True:
@@ -97,7 +107,7 @@ class Reasoning:
                     on_scored=self._announce,
                 )
             except _ActionFailed as failure:
-                self._journal.warn(str(failure))
+                self._trace.warn(str(failure))
                 self._actions.remove(failure.action)
                 self._ranking = None
             finally:
@@ -105,11 +115,11 @@ class Reasoning:
                 self._advice_tasks.clear()
 
     async def grow(
-        self, sprouts: list[Sprout[Answer]]
+        self, unscored: list[PendingNode[Answer]]
     ) -> list[Coroutine[Any, Any, Scored[Answer]]]:
         self._require_scores()
         # Always in the order of the actions, so that the prompt of {a} is a prefix of {a, b}'s.
-        return [self._evaluate([self._actions[a] for a in sorted(s.actions)]) for s in sprouts]
+        return [self._evaluate([self._actions[a] for a in sorted(s.actions)]) for s in unscored]
 
     async def rank(self, node: Answer) -> list[int]:
         self._require_scores()
@@ -120,13 +130,13 @@ class Reasoning:
                 shown = [f"{action.name}: {action.skill}" for action in self._actions]
                 menu = Question.lettered("", shown, names)
                 ending = [menu.text.strip(), menu.answer_format]
-                prompt = self._answering.prompt(prompts.SELECTOR, (), ending, menu.reply_start)
-                selector = self._model.playing("selector")
+                prompt = self._agent.prompt(prompts.SELECTOR, (), ending, menu.reply_start)
+                selector = self._model.client("selector")
                 # Too long a prompt leaves the given order.
                 with (
                     self._ending_on_failure(),
                     suppress(PromptTooLongError, NoChoiceError),
-                    self._journal.timing("answer: selecting"),
+                    self._trace.timing("answer: selecting"),
                 ):
                     self._ranking = (await selector.choose(prompt, list(menu.options))).ranking
         return self._ranking
@@ -139,7 +149,7 @@ class Reasoning:
         return self._answers[names]
 
     async def _root(self) -> Scored[Answer]:
-        return await self._answer(self._answering.plain_prompt(), ["answer"])
+        return await self._answer(self._agent.plain_prompt(), ["answer"])
 
     async def _summarize(self, actions: list[Action]) -> Scored[Answer]:
         question, names = self._question, [action.name for action in actions]
@@ -152,16 +162,16 @@ class Reasoning:
                     *advice.parts,
                 ]
             ending = [question.text, question.answer_format]
-            prompt = self._answering.prompt(prompts.SUMMARIZER, notes, ending, question.reply_start)
+            prompt = self._agent.prompt(prompts.SUMMARIZER, notes, ending, question.reply_start)
             return await self._answer(prompt, ["summary", *sorted(names)])
         except PromptTooLongError:
-            self._journal.warn(
+            self._trace.warn(
                 "the prompt left no room for some experts' advice; those nodes score 0"
             )
             return Scored(Answer("", 0.0), 0.0)
 
     async def _answer(self, prompt: Prompt, identity: list[str]) -> Scored[Answer]:
-        answer = await self._answering.answer(prompt, identity)
+        answer = await self._agent.answer(prompt, identity)
         return Scored(answer, answer.score or 0.0)
 
     async def _consult(self, action: Action) -> None:
@@ -170,7 +180,7 @@ class Reasoning:
             return
 
         async def advise() -> None:
-            with self._journal.timing("answer: advice"):
+            with self._trace.timing("answer: advice"):
                 self._advice[name] = await self._advise(action)
 
         if name not in self._advice_tasks:
@@ -186,8 +196,8 @@ class Reasoning:
 
     async def _advise(self, action: Action) -> Advice:
         if isinstance(action, Expert):
-            prompt = self._answering.prompt(action.instruction)
-            reply = await self._answering.generate(
+            prompt = self._agent.prompt(action.instruction)
+            reply = await self._agent.generate(
                 "expert", prompt, self._settings.advice_tokens, [action.name]
             )
             return Advice(" ".join(reply.text.split()))
@@ -199,7 +209,7 @@ class Reasoning:
             raise _ActionFailed(action, error) from error
 
     async def _call(self, tool: Tool) -> Advice:
-        text = await asyncio.to_thread(tool.function, self._question.text, list(self._scene.paths))
+        text = await asyncio.to_thread(tool.function, self._question.text, list(self._inputs.paths))
         if inspect.isawaitable(text):
             text = await text
         if not isinstance(text, str):
@@ -207,19 +217,21 @@ class Reasoning:
         return Advice(" ".join(text.encode(errors="replace").decode().split()))
 
     async def _augment(self, augmenter: Action) -> Advice:
-        (modality,), scene = augmenter.inputs, self._scene
-        await self._studio.admit(modality)
+        (modality,), inputs = augmenter.inputs, self._inputs
+        await self._generator.admit(modality)
         if modality == "image":
-            prompt, reference = prompts.REDRAWING, await scene.reference()
+            prompt, reference = prompts.REDRAWING, await inputs.reference()
         else:
             question, max_tokens = self._question.text, self._settings.rewrite_tokens
             prompt = await imagine(
-                self._model.playing("prompter"), modality, question, scene.parts, max_tokens
+                self._model.client("prompter"), modality, question, inputs.parts, max_tokens
             )
             reference = None
         seed = seed_of(self._settings, [augmenter.name])
-        (source,) = await self._studio.make(modality, [prompt], [seed], reference, _REDRAW_STRENGTH)
-        percept = await self._studio.perceive(source, len(scene.paths) + 1)
+        (source,) = await self._generator.make(
+            modality, [prompt], [seed], reference, _REDRAW_STRENGTH
+        )
+        percept = await self._generator.perceive(source, len(inputs.paths) + 1)
         if modality not in percept.kinds:
             raise InputError(f"its {modality} was not perceived: {' '.join(percept.warnings)}")
         return Advice(prompt, percept.parts, [source])

@@ -14,7 +14,7 @@ import numpy as np
 from magus.agents.reasoning.answering import Beliefs
 from magus.pipeline.question import Question
 from magus.tasks import together
-from magus_runtime.llm.client import NoChoiceError, Player
+from magus_runtime.llm.client import ModelClient, NoChoiceError
 from magus_runtime.llm.messages import Prompt
 
 NAME = "rereading"  # of its node's action
@@ -29,7 +29,7 @@ class Pooled(NamedTuple):
 
 
 async def reread(
-    model: Player, question: Question, first: Beliefs, prompt_of: Callable[[Question], Prompt]
+    model: ModelClient, question: Question, first: Beliefs, prompt_of: Callable[[Question], Prompt]
 ) -> Pooled:
     """In words and by letter, each in both orders. `first` is the plain answer's."""
 

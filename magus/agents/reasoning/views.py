@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from magus.agents.reasoning.answering import Answering
+from magus.agents.reasoning.answering import AnswerAgent
 from magus.agents.reasoning.claims import Claim
 from magus.agents.replies import pick, quoted
 from magus.pipeline.pages import Page, quotation, quotations
@@ -38,7 +38,7 @@ class View(NamedTuple):
 
 @dataclass
 class Viewer:
-    answering: Answering
+    agent: AnswerAgent
     perception: Perception
     pages: Sequence[Page]
     lines: dict[Page, Sequence[TextLine]] = field(init=False)
@@ -53,32 +53,32 @@ class Viewer:
 
     @property
     def terms(self) -> list[str]:
-        question = self.answering.question
+        question = self.agent.question
         choices = question.options.values() if question.stem else ()
         return terms_of(" ".join([question.stem or question.text, *choices]))
 
     async def recognize(self) -> None:
         """Adds the pictures' `lines`, one at a time, so that it can be cancelled between them."""
-        journal, recognizer = self.answering.journal, self.perception.recognizer
+        trace, recognizer = self.agent.trace, self.perception.recognizer
 
         def lines_of(page: Page) -> Sequence[TextLine]:
             return recognizer.recognize(page.load())
 
         try:
             for page in (page for page in self.pages if page.lines is None):
-                with journal.timing("answer: recognising text"):
+                with trace.timing("answer: recognising text"):
                     if lines := await in_thread(lines_of, page):
                         self.lines[page] = lines
-                journal.backends["ocr"] = ocr.BACKEND
+                trace.backends["ocr"] = ocr.BACKEND
         except ocr.OcrError as error:
-            journal.warn(f"small print may have been misread: {error}")
+            trace.warn(f"small print may have been misread: {error}")
 
     def prompt(self, view: View) -> Prompt:
         """The plain answer's, in which each page is shown as the view has it."""
         changes: dict[Part, Sequence[Part]] = {}
         for page, parts in view.shown.items():
             changes |= {page.text: []} | {page.media or page.text: parts}
-        plain = self.answering.plain_prompt()
+        plain = self.agent.plain_prompt()
         messages = [
             Message(message.role, [new for p in message.parts for new in changes.get(p, [p])])
             for message in plain.messages
@@ -125,15 +125,15 @@ class Viewer:
         reduction, page = max(pages, key=lambda pair: pair[0], default=(0, None))
         if not (page and page.media and reduction > 1):
             return None
-        picture, model = await in_thread(page.load), self.answering.model
-        question = self.answering.question
+        picture, model = await in_thread(page.load), self.agent.model
+        question = self.agent.question
         asked = _WORTH_A_LOOK.format(quoted(question.stem or question.text))
 
         async def rate(box: Box) -> tuple[float, View, float]:
             crop = await in_thread(picture.crop, box, _CROP_SIDE_PX)
             media = await in_thread(self.perception.prepare, crop)
             prompt = Prompt([Message("user", [media, asked])])
-            beliefs = await pick(model.playing(self.answering.role), prompt, ["yes", "no"])
+            beliefs = await pick(model.client(self.agent.role), prompt, ["yes", "no"])
             shown = {page: [page.media or "", _CLOSE_UP, media]}
             return (
                 beliefs[0] if beliefs else 0,

@@ -6,12 +6,14 @@ own, so a model that is sure still decides.
 
 from magus.agents.symphony.question_form import Form
 
-Leanings = dict[str, float]  # by action
+ActionPriors = dict[str, float]  # by action
 
 _STRONG, _WEAK = 3.5, 1.5
 
 
-def leanings(form: Form, is_in_transcript: bool, is_instant: bool) -> tuple[Leanings, Leanings]:
+def action_priors(
+    form: Form, is_in_transcript: bool, is_instant: bool
+) -> tuple[ActionPriors, ActionPriors]:
     """For the first action, and for all later ones."""
     is_spoken = form.is_of_speech or form.asks_a_name or (is_in_transcript and not form.is_of_sight)
     first = {

@@ -12,10 +12,10 @@ import numpy as np
 
 from magus.agents.replies import clipped, pick, quoted, words_of
 from magus.agents.symphony import prompts
-from magus.agents.symphony.context import Finding, Inquiry, Moment
+from magus.agents.symphony.context import Finding, Moment, QuestionContext
 from magus.agents.symphony.frame_grading import log_odds
 from magus.agents.symphony.times import without_times
-from magus.pipeline.recording import Footage
+from magus.pipeline.recording import InputRecording
 from magus.pipeline.transcript import PAGE_BYTES, Prepared, Transcript, passages
 from magus.tasks import at_once, together
 from magus_runtime.concurrency import in_thread
@@ -35,14 +35,14 @@ _COVERAGE_LOG_ODDS = 5.0  # for a passage that has all of the question's terms
 
 
 class _Passage(NamedTuple):
-    footage: Footage
+    recording: InputRecording
     cue: Cue
     coverage: float = 0.0
 
 
 class Caption:
-    def __init__(self, inquiry: Inquiry) -> None:
-        self._inquiry = inquiry
+    def __init__(self, context: QuestionContext) -> None:
+        self._context = context
 
     @property
     def has_words(self) -> bool:
@@ -54,43 +54,43 @@ class Caption:
 
     async def listen(self) -> Finding:
         """Answers from the passages with the question's words, or else from the likeliest page."""
-        inquiry, pages = self._inquiry, self._pages
-        is_named = inquiry.window is not None and len(pages) == 1
-        if is_named and inquiry.form.asks_for_words and not inquiry.options:
+        context, pages = self._context, self._pages
+        is_named = context.window is not None and len(pages) == 1
+        if is_named and context.form.asks_for_words and not context.options:
             return Finding(
                 pages[0].cue.text, None, [replace(self._moment(pages[0]), is_heard=False)], []
             )
-        if is_named or not self._terms or not inquiry.has("caption"):
+        if is_named or not self._terms or not context.has("caption"):
             moments, parts, notes = await self.digest()
-            return Finding(*await inquiry.answer("caption", parts), moments, parts, notes)
+            return Finding(*await context.answer("caption", parts), moments, parts, notes)
         if read := self._matching[:_NUM_READ]:
             read = [passage for passage in read if passage.coverage > read[0].coverage / 2] or read
         else:
-            footage, (start_s, end_s, _), _ = await self._likeliest(self._affordable)
-            short = self._prepared[footage].passages
+            recording, (start_s, end_s, _), _ = await self._likeliest(self._affordable)
+            short = self._prepared[recording].passages
             first = bisect_left(short, start_s, key=lambda cue: cue.start_s)
             stop = bisect_right(short, end_s, key=lambda cue: cue.start_s)
-            inside = [_Passage(footage, cue) for cue in short[first:stop][:_MAX_PAGE_PASSAGES]]
+            inside = [_Passage(recording, cue) for cue in short[first:stop][:_MAX_PAGE_PASSAGES]]
             read = [await self._likeliest(inside)]
         parts = self._shown(sorted(read, key=lambda passage: passage.cue))
         moments = list(map(self._moment, read))
         (text, confidence), notes = await at_once(
-            inquiry.answer_about("caption", moments[0], parts), self._analyse(parts)
+            context.answer_about("caption", moments[0], parts), self._analyse(parts)
         )
         return Finding(text, confidence, moments, parts, notes)
 
     async def digest(self) -> tuple[list[Moment], list[Part], dict[str, str]]:
         """A transcript on one page: notes on its pages, then notes on those."""
-        if not self._inquiry.has("caption"):
+        if not self._context.has("caption"):
             return *await in_thread(self._unread), {}
         moments, parts, notes = list[Moment](), list[Part](), dict[str, str]()
-        for footage in dict.fromkeys(page.footage for page in self._affordable):
-            pages = [page for page in self._affordable if page.footage is footage]
+        for recording in dict.fromkeys(page.recording for page in self._affordable):
+            pages = [page for page in self._affordable if page.recording is recording]
             while len(pages) > 1:
                 lines = await self._each(pages, self._note)
-                pages = [_Passage(footage, cue) for cue in passages(lines, PAGE_BYTES, math.inf)]
+                pages = [_Passage(recording, cue) for cue in passages(lines, PAGE_BYTES, math.inf)]
             start_s, end_s, _ = pages[0].cue
-            moments.append(Moment(footage, start_s, end_s, [], "the transcript was read"))
+            moments.append(Moment(recording, start_s, end_s, [], "the transcript was read"))
             parts += self._shown(pages)
         if parts:
             notes = await self._analyse(parts)
@@ -99,23 +99,23 @@ class Caption:
 
     def _unread(self) -> tuple[list[Moment], list[Part]]:
         """Without this agent: the transcript as it is, as far as it fits beside the frames."""
-        inquiry, moments, parts = self._inquiry, list[Moment](), list[Part]()
-        for footage, (cues, _, _) in self._prepared.items():
-            percept = inquiry.senses.perceive(Subtitles(cues), 2 * len(inquiry.footage))
-            inquiry.journal.warn(*percept.warnings)
+        context, moments, parts = self._context, list[Moment](), list[Part]()
+        for recording, (cues, _, _) in self._prepared.items():
+            percept = context.perception.perceive(Subtitles(cues), 2 * len(context.recordings))
+            context.trace.warn(*percept.warnings)
             why = "the transcript was read"
-            moments.append(Moment(footage, cues[0].start_s, cues[-1].end_s, [], why))
-            parts += [*inquiry.heading(footage), *percept.parts]
+            moments.append(Moment(recording, cues[0].start_s, cues[-1].end_s, [], why))
+            parts += [*context.heading(recording), *percept.parts]
         return moments, parts
 
     @cached_property
     def _matching(self) -> list[_Passage]:
         """The best first."""
-        inquiry = self._inquiry
-        hints = terms_of(" ".join([] if inquiry.is_yes_or_no else inquiry.choices or []))
+        context = self._context
+        hints = terms_of(" ".join([] if context.is_yes_or_no else context.choices or []))
         found = [
-            (rank, _Passage(footage, short[number], coverage))
-            for footage, (short, _, keywords) in self._prepared.items()
+            (rank, _Passage(recording, short[number], coverage))
+            for recording, (short, _, keywords) in self._prepared.items()
             for rank, (number, coverage) in enumerate(keywords.matches(self._terms, hints))
         ]
         if len(self._prepared) > 1:  # the scores of two indexes do not compare
@@ -124,34 +124,34 @@ class Caption:
 
     @cached_property
     def _terms(self) -> list[str]:
-        text = self._inquiry.text
-        return terms_of(without_times(text) if self._inquiry.window else text)
+        text = self._context.text
+        return terms_of(without_times(text) if self._context.window else text)
 
     @cached_property
-    def _prepared(self) -> dict[Footage, Prepared]:
+    def _prepared(self) -> dict[InputRecording, Prepared]:
         """Of each recording in which something is said, within the times that are asked about."""
         found = {}
-        for footage in self._inquiry.footage:
-            if (transcript := footage.transcript) and (span := self._inquiry.span_of(footage)):
-                if self._inquiry.window:
+        for recording in self._context.recordings:
+            if (transcript := recording.transcript) and (span := self._context.span_of(recording)):
+                if self._context.window:
                     transcript = Transcript(transcript.during(span[0] - 1e-3, span[1] + 1e-3))
                 if transcript.cues:
-                    found[footage] = transcript.prepared()
+                    found[recording] = transcript.prepared()
         return found
 
     @cached_property
     def _pages(self) -> list[_Passage]:
         return [
-            _Passage(footage, cue) for footage, it in self._prepared.items() for cue in it.pages
+            _Passage(recording, cue) for recording, it in self._prepared.items() for cue in it.pages
         ]
 
     @cached_property
     def _affordable(self) -> list[_Passage]:
         """The pages, or as many as `transcript_pages` allows, evenly spaced."""
-        pages, limit = self._pages, self._inquiry.settings.transcript_pages
+        pages, limit = self._pages, self._context.settings.transcript_pages
         if len(pages) <= limit:
             return pages
-        self._inquiry.journal.warn(
+        self._context.trace.warn(
             f"only {limit} of the transcript's {len(pages):,} pages were read, evenly spaced; "
             "for more, raise long_video.transcript_pages"
         )
@@ -159,13 +159,13 @@ class Caption:
 
     def _moment(self, passage: _Passage) -> Moment:
         start_s, end_s, text = passage.cue
-        moment = self._inquiry.stretch(passage.footage, start_s, end_s, f"says {quoted(text)}")
+        moment = self._context.stretch(passage.recording, start_s, end_s, f"says {quoted(text)}")
         return replace(moment, odds=_COVERAGE_LOG_ODDS * passage.coverage, is_heard=True)
 
     def _shown(self, read: Sequence[_Passage]) -> list[Part]:
         parts: list[Part] = []
-        for footage, (start_s, _, text), _ in read:
-            parts += self._inquiry.heading(footage)
+        for recording, (start_s, _, text), _ in read:
+            parts += self._context.heading(recording)
             parts.append(f"\nTranscript from {clock(start_s)}: {quoted(text)}")
         return parts
 
@@ -173,7 +173,7 @@ class Caption:
         if len(texts) == 1:
             return texts[0]
         odds = await self._each(
-            texts, lambda text: relevance(self._inquiry, "caption", self._shown([text]))
+            texts, lambda text: relevance(self._context, "caption", self._shown([text]))
         )
         return texts[max(range(len(odds)), key=lambda number: odds[number] or -math.inf)]
 
@@ -184,7 +184,7 @@ class Caption:
         results: list[T] = []
         for start in range(0, len(pages), _WAVE):
             results += await together(map(read, pages[start : start + _WAVE]))
-            if self._inquiry.is_late:
+            if self._context.is_late:
                 break
         return results
 
@@ -195,13 +195,13 @@ class Caption:
 
     async def _analyse(self, parts: Sequence[Part]) -> dict[str, str]:
         """Three branches on one reading. A name that the text does not have is dropped."""
-        inquiry = self._inquiry
+        context = self._context
         topic, names, tones = await at_once(
-            inquiry.remark("caption", parts, prompts.TOPIC, prompts.TOPIC_START),
-            inquiry.remark("caption", parts, prompts.ENTITIES, prompts.ENTITIES_START),
+            context.remark("caption", parts, prompts.TOPIC, prompts.TOPIC_START),
+            context.remark("caption", parts, prompts.ENTITIES, prompts.ENTITIES_START),
             pick(
-                inquiry.model.playing("caption"),
-                inquiry.prompt(parts, prompts.SENTIMENT),
+                context.model.client("caption"),
+                context.prompt(parts, prompts.SENTIMENT),
                 prompts.SENTIMENTS,
             ),
         )
@@ -215,10 +215,10 @@ class Caption:
         return {name: note for name, note in notes.items() if note}
 
 
-async def relevance(inquiry: Inquiry, role: Role, parts: Sequence[Part]) -> float | None:
+async def relevance(context: QuestionContext, role: Role, parts: Sequence[Part]) -> float | None:
     """The model's log odds that the words answer the question, or None if it gives no verdict."""
-    prompt = inquiry.prompt(parts, prompts.RELEVANCE.format(quoted(inquiry.text)))
-    beliefs = await pick(inquiry.model.playing(role), prompt, ["yes", "no"])
+    prompt = context.prompt(parts, prompts.RELEVANCE.format(quoted(context.text)))
+    beliefs = await pick(context.model.client(role), prompt, ["yes", "no"])
     return log_odds(beliefs[0]) if beliefs else None
 
 

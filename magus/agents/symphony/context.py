@@ -12,17 +12,17 @@ import numpy as np
 from magus.agents.replies import first_line_of, quoted, say
 from magus.agents.search import seed_of
 from magus.agents.symphony import prompts, times
-from magus.agents.symphony.frame_budget import Stills
+from magus.agents.symphony.frame_budget import FrameBudget
 from magus.agents.symphony.question_form import Form, form_of
 from magus.pipeline.perception import Perception
 from magus.pipeline.question import Question
-from magus.pipeline.recording import Footage
-from magus.pipeline.trace import Journal
+from magus.pipeline.recording import InputRecording
+from magus.pipeline.trace import RequestTrace
 from magus.profile import LongVideoSettings, SearchSettings
 from magus.result import Evidence
 from magus.tasks import together
-from magus_runtime.llm.client import Player, Role
-from magus_runtime.llm.local import Request
+from magus_runtime.llm.client import ModelClient, Role
+from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media.clips import clock
 
@@ -32,7 +32,7 @@ _REMARK_TOKENS = 20
 
 @dataclass(frozen=True, eq=False)
 class Moment:
-    footage: Footage
+    recording: InputRecording
     start_s: float
     end_s: float
     times_s: Sequence[float]  # of frames to see; any first few of them are a good pick
@@ -50,14 +50,16 @@ class Moment:
 
     def touches(self, other: "Moment") -> bool:
         shared_s = min(self.end_s, other.end_s) - max(self.start_s, other.start_s)
-        return self.footage is other.footage and shared_s >= 0
+        return self.recording is other.recording and shared_s >= 0
 
     def has_frame_of(self, other: "Moment") -> bool:
         is_inside = (self.start_s <= time_s < self.end_s for time_s in other.times_s)
-        return self.footage is other.footage and any(is_inside)
+        return self.recording is other.recording and any(is_inside)
 
     def evidence(self, score: float) -> Evidence:
-        return Evidence(self.footage.name, self.start_s, self.end_s, score, self.why, box=self.box)
+        return Evidence(
+            self.recording.name, self.start_s, self.end_s, score, self.why, box=self.box
+        )
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,10 @@ class Finding:
 
 
 @dataclass
-class Inquiry:
-    model: Request
-    senses: Perception
-    journal: Journal
+class QuestionContext:
+    model: ModelSession
+    perception: Perception
+    trace: RequestTrace
     search: SearchSettings
     settings: LongVideoSettings
     text: str
@@ -83,10 +85,10 @@ class Inquiry:
     choices: Sequence[str] | None
     answers: Sequence[str]  # those, or yes and no; none if the question is open
     history: Sequence[Message]
-    context: Sequence[Part]  # the request's short files
-    footage: Sequence[Footage]
-    stills: Stills
-    window: times.Window | None  # the times that the question names
+    short_media: Sequence[Part]  # the request's short files
+    recordings: Sequence[InputRecording]
+    frame_budget: FrameBudget
+    window: times.TimeWindow | None  # the times that the question names
     expires_at: float | None
     is_scored: bool = True  # until a remote model answers without probabilities
 
@@ -117,7 +119,7 @@ class Inquiry:
     @property
     def is_instant(self) -> bool:
         """Whether the question names a time so narrow that there is nothing to search."""
-        spans = filter(None, map(self.span_of, self.footage))
+        spans = filter(None, map(self.span_of, self.recordings))
         return bool(self.window) and all(end_s - start_s <= _INSTANT_S for start_s, end_s in spans)
 
     def has(self, agent: Role) -> bool:
@@ -127,36 +129,38 @@ class Inquiry:
     def can_see(self) -> bool:
         return self.has("perception") or self.has("grounding")
 
-    def span_of(self, footage: Footage) -> tuple[float, float] | None:
+    def span_of(self, recording: InputRecording) -> tuple[float, float] | None:
         """The part of it that the question is about."""
-        return (self.window or times.WHOLE).within(footage.duration_s)
+        return (self.window or times.WHOLE).within(recording.duration_s)
 
     def place_of(self, moment: Moment) -> tuple[int, float]:
         """Files follow one another in the order given."""
-        return self.footage.index(moment.footage), moment.start_s
+        return self.recordings.index(moment.recording), moment.start_s
 
     def stretch(
-        self, footage: Footage, start_s: float, end_s: float, why: str, count: int = 0
+        self, recording: InputRecording, start_s: float, end_s: float, why: str, count: int = 0
     ) -> Moment:
         """With evenly spaced frames, by default those of one look."""
         count = count or self.settings.look_frames
         places = sorted((np.arange(count) + 0.5) / count, key=lambda place: abs(place - 0.5))
         times_s = [round(start_s + float(place) * (end_s - start_s), 3) for place in places]
-        return Moment(footage, start_s, end_s, times_s, why)
+        return Moment(recording, start_s, end_s, times_s, why)
 
     async def show_each(self, moments: Sequence[Moment], count: int) -> list[list[Part]]:
         """Up to `count` frames of each, as far as the budget goes."""
-        count = min(count, self.stills.max_per_call)
-        picks = [self.stills.afford((m.footage, t) for t in m.times_s[:count]) for m in moments]
-        shown = await self.stills.show([frame for frames in picks for frame in frames])
+        count = min(count, self.frame_budget.max_per_call)
+        picks = [
+            self.frame_budget.afford((m.recording, t) for t in m.times_s[:count]) for m in moments
+        ]
+        shown = await self.frame_budget.show([frame for frames in picks for frame in frames])
         return [
-            self.heading(moment.footage) * bool(frames)
+            self.heading(moment.recording) * bool(frames)
             + [part for frame in sorted(frames, key=lambda f: f[1]) for part in shown[frame]]
             for moment, frames in zip(moments, picks, strict=True)
         ]
 
-    def heading(self, footage: Footage) -> list[Part]:
-        return [f"\nIn {quoted(Path(footage.path).name)}:"] if len(self.footage) > 1 else []
+    def heading(self, recording: InputRecording) -> list[Part]:
+        return [f"\nIn {quoted(Path(recording.path).name)}:"] if len(self.recordings) > 1 else []
 
     def prompt(self, parts: Sequence[Part], *lines: str, start: str = "") -> Prompt:
         return Prompt([Message("user", [*parts, *(f"\n{line}" for line in lines if line)])], start)
@@ -164,7 +168,7 @@ class Inquiry:
     async def remark(self, role: Role, parts: Sequence[Part], question: str, start: str) -> str:
         """The rest of a short sentence, or nothing."""
         prompt = self.prompt(parts, question, start=f" {start}")
-        reply = await say(self.model.playing(role), prompt, _REMARK_TOKENS, until=".\n")
+        reply = await say(self.model.client(role), prompt, _REMARK_TOKENS, until=".\n")
         return first_line_of(reply.text).strip(" .:")
 
     async def answer_about(
@@ -183,8 +187,8 @@ class Inquiry:
         self, role: Role, parts: Sequence[Part], opening: str = "", is_brief: bool = False
     ) -> tuple[str, float]:
         """With its confidence. An open answer goes on from `opening`."""
-        model = self.model.playing(role if self.has(role) else "planning")
-        parts = [*self.context, *parts]
+        model = self.model.client(role if self.has(role) else "planning")
+        parts = [*self.short_media, *parts]
         if answers := list(self.options.values()):
             return self._scored(*await choose(model, parts, self.text, answers, self.history))
         search, start = self.search, opening and f" {opening}"
@@ -204,8 +208,8 @@ class Inquiry:
         if not reply.is_complete and len(fresh) < len(sentences):
             fresh.pop()
         elif not reply.is_complete:
-            self.journal.is_cut_off = True
-            self.journal.warn("an answer was cut off by search.answer_tokens")
+            self.trace.is_cut_off = True
+            self.trace.warn("an answer was cut off by search.answer_tokens")
         return self._scored((opening + "".join(fresh)).strip(), reply.confidence)
 
     def _scored(self, text: str, confidence: float | None) -> tuple[str, float]:
@@ -215,7 +219,7 @@ class Inquiry:
 
 
 async def choose(
-    model: Player,
+    model: ModelClient,
     parts: Sequence[Part],
     text: str,
     answers: list[str],

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Sequence
 from PIL import Image
 
 from magus.pipeline.perception import FRAME_PIXELS, frame_label
-from magus.pipeline.recording import Footage
+from magus.pipeline.recording import InputRecording
 from magus_runtime.concurrency import in_thread
 from magus_runtime.llm.local import LocalModel
 from magus_runtime.llm.messages import Part
 from magus_runtime.media import Picture
 from magus_runtime.multimodal.pieces import Media
 
-Frame = tuple[Footage, float]
+Frame = tuple[InputRecording, float]
 
 
-class Stills:
+class FrameBudget:
     """All are of one size, so the encoder's cache serves them to every agent and later question."""
 
     def __init__(self, model: LocalModel, max_per_call: int, budget: float) -> None:
@@ -50,10 +50,10 @@ class Stills:
 
     def _prepare(self, frames: Sequence[Frame]) -> dict[Frame, Media]:
         prepared = {}
-        for footage in dict.fromkeys(footage for footage, _ in frames):
-            times_s = [time_s for owner, time_s in frames if owner is footage]
-            decoded = footage.source.frames_at(times_s, FRAME_PIXELS)
+        for recording in dict.fromkeys(recording for recording, _ in frames):
+            times_s = [time_s for owner, time_s in frames if owner is recording]
+            decoded = recording.source.frames_at(times_s, FRAME_PIXELS)
             for time_s, pixels in zip(times_s, decoded, strict=True):
                 picture = Picture(Image.fromarray(pixels))
-                prepared[footage, time_s] = self._model.prepare(picture, self.max_per_call)
+                prepared[recording, time_s] = self._model.prepare(picture, self.max_per_call)
         return prepared

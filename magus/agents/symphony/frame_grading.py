@@ -6,7 +6,7 @@ from statistics import fmean
 
 from magus.agents.replies import pick
 from magus.agents.symphony import prompts
-from magus.agents.symphony.context import Inquiry, Moment
+from magus.agents.symphony.context import Moment, QuestionContext
 from magus.pipeline.question import Question
 from magus.tasks import together
 from magus_runtime.llm.client import Role
@@ -19,13 +19,13 @@ _GRADE_LOG_ODDS = (-1, 0.5, 2)
 
 
 async def sighting(
-    inquiry: Inquiry, role: Role, parts: Sequence[Part], subject: str
+    context: QuestionContext, role: Role, parts: Sequence[Part], subject: str
 ) -> float | None:
     """The model's log odds, or None if it gives no verdict."""
     menu = Question.lettered(prompts.NAMING, [subject, prompts.OTHER], "AB")
-    naming = inquiry.prompt(parts, menu.text, menu.answer_format, start=menu.reply_start)
-    asking = inquiry.prompt(parts, prompts.SIGHTING.format(subject))
-    model = inquiry.model.playing(role)
+    naming = context.prompt(parts, menu.text, menu.answer_format, start=menu.reply_start)
+    asking = context.prompt(parts, prompts.SIGHTING.format(subject))
+    model = context.model.client(role)
     probes = pick(model, asking, ["yes", "no"]), pick(model, naming, "AB")
     odds = [log_odds(beliefs[0]) for beliefs in await together(probes) if beliefs]
     return fmean(odds) if odds else None
@@ -37,15 +37,15 @@ def grade_of(odds: float) -> int:
 
 
 async def supports(
-    inquiry: Inquiry, role: Role, moments: Sequence[Moment], num_frames: int
+    context: QuestionContext, role: Role, moments: Sequence[Moment], num_frames: int
 ) -> list[float | None]:
     """For each, the belief that it shows its subject. It is 1 for one picked by its time."""
 
     async def support(moment: Moment) -> float | None:
         if not moment.subject:
             return 1.0
-        (parts,) = await inquiry.show_each([moment], num_frames)
-        odds = await sighting(inquiry, role, parts, moment.subject) if parts else 0
+        (parts,) = await context.show_each([moment], num_frames)
+        odds = await sighting(context, role, parts, moment.subject) if parts else 0
         return None if odds is None else belief_from(odds + _CLIP_WEIGHT * moment.odds)
 
     return await together(support(moment.anchor or moment) for moment in moments)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from magus.agents.replies import words_of
-from magus.agents.symphony.context import Inquiry, Moment
+from magus.agents.symphony.context import Moment, QuestionContext
 from magus_runtime.media.clips import clock
 
 _PLACES = {
@@ -23,14 +23,14 @@ def told(moments: Sequence[Moment]) -> str:
     return f"The video shows {', then '.join(map(showing, moments))}."
 
 
-def answer_by_order(inquiry: Inquiry, listed: Sequence[Moment]) -> str | None:
+def answer_by_order(context: QuestionContext, listed: Sequence[Moment]) -> str | None:
     """`listed` is in the question's order. None unless the times settle it."""
-    played = sorted(listed, key=inquiry.place_of)
-    subjects, answers = [moment.subject for moment in played], list(inquiry.options.values())
+    played = sorted(listed, key=context.place_of)
+    subjects, answers = [moment.subject for moment in played], list(context.options.values())
     own_words = {word for subject in subjects for word in words_of(subject)}
-    asked = [word for word in words_of(inquiry.text) if word not in own_words]
+    asked = [word for word in words_of(context.text) if word not in own_words]
     places = {_PLACES[word] for word in asked if word in _PLACES}
-    if len(played) < 2 or inquiry.form.is_negated:
+    if len(played) < 2 or context.form.is_negated:
         return None
     if not answers:
         return told(played) if places or {"order", "sequence"} & set(asked) else None
@@ -38,8 +38,8 @@ def answer_by_order(inquiry: Inquiry, listed: Sequence[Moment]) -> str | None:
         return orders[0] if len(orders) == 1 else None
     if len(places) != 1 or (place := places.pop()) >= len(played):
         return None
-    if inquiry.is_yes_or_no:
-        return inquiry.options["yes" if played[place] is listed[0] else "no"]
+    if context.is_yes_or_no:
+        return context.options["yes" if played[place] is listed[0] else "no"]
     if len(played) > 2 and {"before", "after"} & set(asked):  # of something that is no choice
         return None
     return next((a for a in answers if words_of(a) == words_of(subjects[place])), None)

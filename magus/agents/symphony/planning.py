@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from magus.agents.replies import labelled, labelling, pick
 from magus.agents.symphony import prompts, visual_perception
-from magus.agents.symphony.action_priors import Leanings, leanings
+from magus.agents.symphony.action_priors import ActionPriors, action_priors
 from magus.agents.symphony.caption import Caption
-from magus.agents.symphony.context import Finding, Inquiry, Moment
+from magus.agents.symphony.context import Finding, Moment, QuestionContext
 from magus.agents.symphony.grounding import Grounding
 from magus.agents.symphony.reflection import Verdict, reflect
-from magus.pipeline.step_inputs import Searched
+from magus.pipeline.step_inputs import SearchResult
 from magus.result import Evidence, Node
 from magus.tasks import at_once
 from magus_runtime.auxiliary.embedding import Embedder
@@ -49,24 +49,24 @@ class _Proposal(NamedTuple):
 
 
 class Planning:
-    def __init__(self, inquiry: Inquiry, embedder: Embedder) -> None:
-        self._inquiry = inquiry
-        self._grounding, self._caption = Grounding(inquiry, embedder), Caption(inquiry)
-        self._first: Leanings = {}
-        self._later: Leanings = {}
+    def __init__(self, context: QuestionContext, embedder: Embedder) -> None:
+        self._context = context
+        self._grounding, self._caption = Grounding(context, embedder), Caption(context)
+        self._first: ActionPriors = {}
+        self._later: ActionPriors = {}
         self._history: list[str] = []
         self._leads: list[Moment] = []  # found and not yet looked at, the best first
         self._finding: Finding | None = None  # the newest, until it is proposed
         self._proposals: list[_Proposal] = []
 
-    async def run(self) -> Searched:
+    async def run(self) -> SearchResult:
         """One answer is always finished and judged, even past a limit or the deadline."""
-        inquiry = self._inquiry
+        context = self._context
         is_in_transcript = await in_thread(self._caption.has_question_words)
-        self._first, self._later = leanings(inquiry.form, is_in_transcript, inquiry.is_instant)
+        self._first, self._later = action_priors(context.form, is_in_transcript, context.is_instant)
         stop = await self._round()
         try:
-            async with asyncio.timeout_at(inquiry.expires_at) as deadline:
+            async with asyncio.timeout_at(context.expires_at) as deadline:
                 while stop is None:
                     stop = await self._round()
         except TimeoutError:
@@ -77,45 +77,45 @@ class Planning:
 
     async def _round(self) -> str | None:
         """Acts until there is an answer for the critic. Gives any reason to stop."""
-        inquiry, first = self._inquiry, len(self._history)
+        context, first = self._context, len(self._history)
         while (action := await self._next_action()) not in ("answer", None):
-            with inquiry.journal.timing(f"long video: {action}"):
+            with context.trace.timing(f"long video: {action}"):
                 await self._act(action)
             self._history.append(action)
         if (finding := self._finding) is None:
             return self._limit or "exhausted"
 
-        with inquiry.journal.timing("long video: reflection"):
-            verdict = await reflect(inquiry, finding)
+        with context.trace.timing("long video: reflection"):
+            verdict = await reflect(context, finding)
         self._proposals.append(_Proposal(self._history[first:], finding, verdict))
         index = len(self._proposals) - 1
-        inquiry.journal.announce("node", {"id": index} | asdict(self._node(index)))
+        context.trace.announce("node", {"id": index} | asdict(self._node(index)))
         self._finding, self._leads = None, [lead for lead in self._leads if not lead.is_heard]
         if verdict.critique is None:
-            passed = "accepted" if inquiry.has("reflection") else "unjudged"
-            return "deadline" if inquiry.is_late else passed
+            passed = "accepted" if context.has("reflection") else "unjudged"
+            return "deadline" if context.is_late else passed
         stop = self._limit
         self._history.append("answer")
-        return stop or ("doubted" if len(self._proposals) > inquiry.settings.reflections else None)
+        return stop or ("doubted" if len(self._proposals) > context.settings.reflections else None)
 
     @property
     def _limit(self) -> str | None:
         num_actions = len(self._history) - self._history.count("answer")
-        if self._inquiry.is_late:
+        if self._context.is_late:
             return "deadline"
-        return "limit" if num_actions >= self._inquiry.settings.max_actions else None
+        return "limit" if num_actions >= self._context.settings.max_actions else None
 
     def _offered(self) -> list[str]:
-        inquiry, history = self._inquiry, self._history
+        context, history = self._context, self._history
         if self._limit and (self._finding or self._proposals):
             return ["answer"]
         last = history[-1] if history else None
-        has_frames = any(f.frames for f in inquiry.footage) and inquiry.stills.num_left > 0
-        can_see = has_frames and inquiry.can_see
+        has_frames = any(f.frames for f in context.recordings) and context.frame_budget.num_left > 0
+        can_see = has_frames and context.can_see
         if last == "search" and self._leads:
             return ["look"]
         is_new = not self._finding  # no answer waits for the critic
-        can_ground = inquiry.has("grounding")
+        can_ground = context.has("grounding")
         offers = {
             "answer": not is_new,
             "look": bool(self._leads) and can_see and last != "look",
@@ -136,9 +136,9 @@ class Planning:
             return next(iter(offered), None)
         done = [_DONE[action] for action in self._history]
         examples = [(_state(q, steps), action) for q, steps, action in prompts.PLANNER_EXAMPLES]
-        prompt = labelling(prompts.PLANNER, labelled(examples), _state(self._inquiry.text, done))
-        with self._inquiry.journal.timing("long video: planning"):
-            beliefs = await pick(self._inquiry.model.playing("planning"), prompt, offered)
+        prompt = labelling(prompts.PLANNER, labelled(examples), _state(self._context.text, done))
+        with self._context.trace.timing("long video: planning"):
+            beliefs = await pick(self._context.model.client("planning"), prompt, offered)
         beliefs = beliefs or [1.0] * len(offered)
         priors = self._later if done else self._first
         odds = [
@@ -147,25 +147,25 @@ class Planning:
         return offered[odds.index(max(odds))]
 
     async def _act(self, action: str) -> None:
-        inquiry, grounding, finding = self._inquiry, self._grounding, None
+        context, grounding, finding = self._context, self._grounding, None
         if action == "search":
             doubted = [moment for p in self._proposals for moment in p.finding.moments]
             self._leads = await grounding.search(doubted)
         elif action == "look":
-            finding = await visual_perception.inspect(inquiry, self._leads.pop(0))
+            finding = await visual_perception.inspect(context, self._leads.pop(0))
         elif action == "compare":
             if moments := await grounding.locate_each():
-                finding = await visual_perception.compare(inquiry, moments)
+                finding = await visual_perception.compare(context, moments)
         elif action == "listen":
             finding = await self._caption.listen()
-            self._leads[:0] = [m for m in finding.moments[:1] if m.is_heard and m.footage.frames]
+            self._leads[:0] = [m for m in finding.moments[:1] if m.is_heard and m.recording.frames]
         else:
             (seen, frames), (heard, words, notes) = await at_once(
-                visual_perception.survey(inquiry), self._caption.digest()
+                visual_perception.survey(context), self._caption.digest()
             )
             parts = [*frames, *words]
             finding = Finding(
-                *await inquiry.answer("perception" if frames else "caption", parts),
+                *await context.answer("perception" if frames else "caption", parts),
                 seen + heard,
                 parts,
                 notes,
@@ -178,32 +178,32 @@ class Planning:
         actions, finding, verdict = proposal = self._proposals[index]
         notes = finding.notes | {"evidence": ", ".join(moment.range for moment in finding.moments)}
         score = finding.confidence
-        if self._inquiry.has("reflection"):
+        if self._context.has("reflection"):
             notes["reflection"], score = verdict.critique or "credible", proposal.score
-        score = score if self._inquiry.is_scored else None
+        score = score if self._context.is_scored else None
         return Node(0, actions, index - 1 if index else None, score, finding.text, notes)
 
-    def _conclude(self, stop: str) -> Searched:
-        inquiry, nodes = self._inquiry, list(map(self._node, range(len(self._proposals))))
+    def _conclude(self, stop: str) -> SearchResult:
+        context, nodes = self._context, list(map(self._node, range(len(self._proposals))))
         best = max(self._proposals, key=lambda proposal: proposal.rank)
         index, (_, finding, verdict) = self._proposals.index(best), best
         evidence = _evidence(finding, verdict)
 
         if (absence := verdict.absence) and stop not in ("deadline", "limit"):
             stop = "absent"
-            means_no = inquiry.is_yes_or_no and not inquiry.form.is_negated
-            if inquiry.options:
-                inquiry.journal.warn(absence if means_no else f"{absence}; this is a guess")
-            if means_no or not inquiry.options:
-                text = inquiry.options.get("no") or f"{absence[0].upper()}{absence[1:]}."
+            means_no = context.is_yes_or_no and not context.form.is_negated
+            if context.options:
+                context.trace.warn(absence if means_no else f"{absence}; this is a guess")
+            if means_no or not context.options:
+                text = context.options.get("no") or f"{absence[0].upper()}{absence[1:]}."
                 belief = 1 - max(proposal.verdict.support for proposal in self._proposals)
                 nodes.append(Node(0, ["answer"], len(nodes) - 1, belief, text, {}))
                 index, evidence = len(nodes) - 1, []
         elif verdict.critique:
-            inquiry.journal.warn(f"this is the best answer found, but {verdict.critique}")
+            context.trace.warn(f"this is the best answer found, but {verdict.critique}")
         if stop == "limit":
-            inquiry.journal.warn("long_video.max_actions ended the search")
-        return Searched(nodes, [[] for _ in nodes], index, stop, evidence)
+            context.trace.warn("long_video.max_actions ended the search")
+        return SearchResult(nodes, [[] for _ in nodes], index, stop, evidence)
 
 
 def _state(question: str, done: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from magus.agents.replies import pick, quoted
 from magus.agents.symphony import frame_grading, prompts
 from magus.agents.symphony.caption import relevance
-from magus.agents.symphony.context import Finding, Inquiry
+from magus.agents.symphony.context import Finding, QuestionContext
 from magus.agents.symphony.frame_grading import log_odds
 
 _SOUND_LOG_ODDS = -1.0
@@ -22,13 +22,13 @@ class Verdict(NamedTuple):
         return min(self.supports, default=0)
 
 
-async def reflect(inquiry: Inquiry, finding: Finding) -> Verdict:
+async def reflect(context: QuestionContext, finding: Finding) -> Verdict:
     """A verdict that cannot be read does not pass."""
-    moments, settings = finding.moments, inquiry.settings
-    if not inquiry.has("reflection"):
+    moments, settings = finding.moments, context.settings
+    if not context.has("reflection"):
         return Verdict([0.5] * len(moments), None)  # unchecked, so at even odds
     if all(moment.is_heard for moment in moments):
-        odds = await relevance(inquiry, "reflection", finding.parts) or 0
+        odds = await relevance(context, "reflection", finding.parts) or 0
         supports = [frame_grading.belief_from(odds + moment.odds) for moment in moments]
         if max(supports, default=0) < 0.5:
             critique = "the words that were found may not answer it"
@@ -36,7 +36,7 @@ async def reflect(inquiry: Inquiry, finding: Finding) -> Verdict:
     else:
         # A single range is seen as the inspector saw it, whose KV is still there.
         num_frames = settings.look_frames if len(moments) == 1 else settings.grade_frames
-        beliefs = await frame_grading.supports(inquiry, "reflection", moments, num_frames)
+        beliefs = await frame_grading.supports(context, "reflection", moments, num_frames)
         supports = [belief or 0.0 for belief in beliefs]
         if None in beliefs:
             return Verdict(supports, _NO_VERDICT)
@@ -45,16 +45,16 @@ async def reflect(inquiry: Inquiry, finding: Finding) -> Verdict:
             shown = weakest.anchor or weakest
             critique = f"{shown.range} may not show {shown.subject}"
             return Verdict(supports, critique, f"the video does not seem to show {shown.subject}")
-    return Verdict(supports, await _fault_of(inquiry, finding))
+    return Verdict(supports, await _fault_of(context, finding))
 
 
-async def _fault_of(inquiry: Inquiry, finding: Finding) -> str | None:
+async def _fault_of(context: QuestionContext, finding: Finding) -> str | None:
     """A small critic is noisy, so its doubt must outweigh the answer's own confidence."""
     if finding.confidence is None:
         return None
-    asked = prompts.CRITIC.format(question=quoted(inquiry.text), answer=quoted(finding.text))
-    prompt = inquiry.prompt([*inquiry.context, *finding.parts], asked)
-    if (beliefs := await pick(inquiry.model.playing("reflection"), prompt, ["yes", "no"])) is None:
+    asked = prompts.CRITIC.format(question=quoted(context.text), answer=quoted(finding.text))
+    prompt = context.prompt([*context.short_media, *finding.parts], asked)
+    if (beliefs := await pick(context.model.client("reflection"), prompt, ["yes", "no"])) is None:
         return _NO_VERDICT
     is_sound = log_odds(beliefs[0]) + log_odds(finding.confidence) > _SOUND_LOG_ODDS
     return None if is_sound else "it may not follow from the evidence"

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from PIL import Image
 
-from magus.agents.reasoning.answering import Answering
+from magus.agents.reasoning.answering import AnswerAgent
 from magus.agents.reasoning.default_search import DefaultSearch
-from magus.agents.symphony.context import Finding, Inquiry, Moment
+from magus.agents.symphony.context import Finding, Moment, QuestionContext
 from magus.pipeline.pages import Page
 from magus.pipeline.perception import frame_label
-from magus.pipeline.step_inputs import Scene
-from magus.pipeline.trace import Journal
+from magus.pipeline.step_inputs import StepInputs
+from magus.pipeline.trace import RequestTrace
 from magus_runtime.concurrency import in_thread
 from magus_runtime.llm.messages import Part
 from magus_runtime.media import Picture
@@ -20,43 +20,47 @@ from magus_runtime.multimodal.pieces import Media
 _MIN_SUPPORT = 0.5
 
 
-async def read_screen(inquiry: Inquiry, moment: Moment, seen: Sequence[Part]) -> Finding | None:
+async def read_screen(
+    context: QuestionContext, moment: Moment, seen: Sequence[Part]
+) -> Finding | None:
     """None unless the print on the range's best frame answers the question."""
-    search, footage = inquiry.search, moment.footage
+    search, recording = context.search, moment.recording
     is_wanted = search.detail == "high" or (search.detail, search.expansion) == ("auto", "auto")
-    frames = inquiry.stills.afford((footage, time_s) for time_s in moment.times_s[:1])
-    if not (is_wanted and frames and inquiry.has("perception")):
+    frames = context.frame_budget.afford((recording, time_s) for time_s in moment.times_s[:1])
+    if not (is_wanted and frames and context.has("perception")):
         return None
-    ((_, time_s),), shown = frames, await inquiry.stills.show(frames)
+    ((_, time_s),), shown = frames, await context.frame_budget.show(frames)
     media = next(part for part in shown[frames[0]] if isinstance(part, Media))
 
     def page_of_frame() -> Page:
-        picture = Picture(Image.fromarray(footage.source.frames_at([time_s])[0]))
-        return Page.of_picture(footage.name, picture, media, lambda: picture)
+        picture = Picture(Image.fromarray(recording.source.frames_at([time_s])[0]))
+        return Page.of_picture(recording.name, picture, media, lambda: picture)
 
     page = await in_thread(page_of_frame)
     if not (page.has_fine_print or search.detail == "high"):
         return None
-    parts = [*inquiry.context, frame_label(time_s), media]
-    scene = Scene(kinds=frozenset(["video"]), parts=parts, pages=[page], history=inquiry.history)
-    journal = Journal()  # its nodes are not Symphony's
-    answering = Answering(inquiry.model, journal, search, inquiry.question, scene, "perception")
-    closer = DefaultSearch(answering, inquiry.senses)
-    with inquiry.journal.timing("long video: reading the screen"):
-        searched = await closer.run(inquiry.expires_at)
-    inquiry.journal.backends |= journal.backends
+    parts = [*context.short_media, frame_label(time_s), media]
+    inputs = StepInputs(
+        kinds=frozenset(["video"]), parts=parts, pages=[page], history=context.history
+    )
+    trace = RequestTrace()  # its nodes are not Symphony's
+    agent = AnswerAgent(context.model, trace, search, context.question, inputs, "perception")
+    closer = DefaultSearch(agent, context.perception)
+    with context.trace.timing("long video: reading the screen"):
+        searched = await closer.run(context.expires_at)
+    context.trace.backends |= trace.backends
     if not (closer.look.readings and closer.look.has_print):
         return None
 
     node, (best, _) = searched.nodes[searched.best], closer.look.best()
     # A clock or a logo in a corner must not answer for the scene.
-    needs_its_words = bool(inquiry.options) or inquiry.form.asks_when
-    is_printed = bool(inquiry.options) or (best.support or 0) >= _MIN_SUPPORT
+    needs_its_words = bool(context.options) or context.form.asks_when
+    is_printed = bool(context.options) or (best.support or 0) >= _MIN_SUPPORT
     if not is_printed or (needs_its_words and not closer.look.has_question_words):
         return None
-    inquiry.journal.warn(*journal.warnings)
-    inquiry.journal.is_cut_off |= journal.is_cut_off
-    inquiry.is_scored &= node.score is not None
+    context.trace.warn(*trace.warnings)
+    context.trace.is_cut_off |= trace.is_cut_off
+    context.is_scored &= node.score is not None
     (read, *_), text = searched.evidence, closer.look.quoted_text
     moment = replace(moment, why=read.why, box=read.box, subject="")
     return Finding(node.text, node.score or 0.5, [moment], [*seen, f"\n{text}"], node.notes)

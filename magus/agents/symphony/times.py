@@ -35,7 +35,7 @@ _NAMED = re.compile(
 )
 
 
-class Window(NamedTuple):
+class TimeWindow(NamedTuple):
     """Negative times count from the end."""
 
     start_s: float
@@ -46,10 +46,10 @@ class Window(NamedTuple):
         return (start_s, min(self.end_s, duration_s)) if start_s < duration_s else None
 
 
-WHOLE = Window(0, float("inf"))
+WHOLE = TimeWindow(0, float("inf"))
 
 
-def named_windows(question: str) -> list[Window]:
+def named_windows(question: str) -> list[TimeWindow]:
     return list(dict.fromkeys(map(_window, _NAMED.finditer(_plain(question)))))
 
 
@@ -58,20 +58,20 @@ def without_times(question: str) -> str:
     return " ".join(_NAMED.sub("", _plain(question)).split())
 
 
-def _window(match: re.Match[str]) -> Window:
+def _window(match: re.Match[str]) -> TimeWindow:
     if not (first := match["first"]):
         length_s = _seconds(match["length"] or "") or _EDGE_S
         is_start = (match["end"] or match["edge"]) in ("first", "start", "beginning")
-        return Window(0, length_s) if is_start else Window(-length_s, float("inf"))
+        return TimeWindow(0, length_s) if is_start else TimeWindow(-length_s, float("inf"))
     last = match["last"] or first
     if re.fullmatch(_NUMBER, first):  # from 2 to 5 minutes
         first += re.findall(_UNIT, last)[0]
     start_s, end_s = sorted(map(_seconds, (first, last)))
     if start_s == end_s and match["side"] == "after":
-        return Window(start_s, float("inf"))
+        return TimeWindow(start_s, float("inf"))
     if start_s == end_s and not (match["side"] and end_s):
-        return Window(max(0, start_s - _INSTANT_S), start_s + _INSTANT_S)
-    return Window(start_s if start_s < end_s else 0, end_s)
+        return TimeWindow(max(0, start_s - _INSTANT_S), start_s + _INSTANT_S)
+    return TimeWindow(start_s if start_s < end_s else 0, end_s)
 
 
 def _seconds(time: str) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from magus.agents.replies import quoted, words_of
 from magus.agents.symphony import ordering, prompts
-from magus.agents.symphony.context import Finding, Inquiry, Moment
+from magus.agents.symphony.context import Finding, Moment, QuestionContext
 from magus.agents.symphony.frame_grading import supports
 from magus.agents.symphony.screen_text import read_screen
 from magus.pipeline.transcript import PAGE_BYTES, passages
@@ -18,62 +18,66 @@ from magus_runtime.media.clips import clock
 _UNSEEN_BELIEF = 0.2  # a choice below this is taken to be nowhere in the video
 
 
-async def inspect(inquiry: Inquiry, moment: Moment) -> Finding:
+async def inspect(context: QuestionContext, moment: Moment) -> Finding:
     """The frame inspector: one range, with what is said in it."""
-    (parts,) = await _seen(inquiry, [moment], inquiry.settings.look_frames)
-    transcript = moment.footage.transcript
+    (parts,) = await _seen(context, [moment], context.settings.look_frames)
+    transcript = moment.recording.transcript
     if cues := transcript.during(moment.start_s, moment.end_s) if transcript else []:
         said, *rest = await in_thread(passages, cues, 2 * PAGE_BYTES, math.inf)
         parts.append(f"\nSaid meanwhile: {quoted(said.text)}")
         if rest:
-            inquiry.journal.warn(f"of {moment.range}, the words were read to {clock(said.end_s)}")
-    if finding := await read_screen(inquiry, moment, parts):
+            context.trace.warn(f"of {moment.range}, the words were read to {clock(said.end_s)}")
+    if finding := await read_screen(context, moment, parts):
         return finding
-    return Finding(*await inquiry.answer_about("perception", moment, parts), [moment], parts)
+    return Finding(*await context.answer_about("perception", moment, parts), [moment], parts)
 
 
-async def compare(inquiry: Inquiry, moments: Sequence[Moment]) -> Finding:
+async def compare(context: QuestionContext, moments: Sequence[Moment]) -> Finding:
     """Multi-segment analysis: a frame of each range, in the order of their times."""
-    choices = inquiry.choices or []
+    choices = context.choices or []
     if [words_of(moment.subject) for moment in moments] == list(map(words_of, choices)):
-        role: Role = "perception" if inquiry.has("perception") else "grounding"
-        beliefs = await supports(inquiry, role, moments, inquiry.settings.grade_frames)
+        role: Role = "perception" if context.has("perception") else "grounding"
+        beliefs = await supports(context, role, moments, context.settings.grade_frames)
         ranked = sorted(zip(choices, moments, beliefs, strict=True), key=lambda c: c[2] or 0)
-        if inquiry.form.asks_which_is_shown:
-            if inquiry.form.is_negated:
+        if context.form.asks_which_is_shown:
+            if context.form.is_negated:
                 return Finding(ranked[0][0], None, [moment for _, moment, _ in ranked[1:]], [])
             return Finding(ranked[-1][0], None, [ranked[-1][1]], [])
         unseen = [moment for _, moment, belief in ranked[:-2] if (belief or 0) < _UNSEEN_BELIEF]
         moments = [moment for moment in moments if moment not in unseen]
-    played = sorted(moments, key=inquiry.place_of)
-    if answer := ordering.answer_by_order(inquiry, moments):
+    played = sorted(moments, key=context.place_of)
+    if answer := ordering.answer_by_order(context, moments):
         return Finding(answer, None, played, [])
-    shown = await _seen(inquiry, played[: inquiry.stills.max_per_call], 1)
+    shown = await _seen(context, played[: context.frame_budget.max_per_call], 1)
     parts = [*(part for frame in shown for part in frame), f"\n{ordering.told(played)}"]
-    return Finding(*await inquiry.answer("perception", parts), played, parts)
+    return Finding(*await context.answer("perception", parts), played, parts)
 
 
-async def survey(inquiry: Inquiry) -> tuple[list[Moment], list[Part]]:
+async def survey(context: QuestionContext) -> tuple[list[Moment], list[Part]]:
     """The global summary's frames: evenly spaced over each video, or over the times named."""
-    videos = [footage for footage in inquiry.footage if footage.frames and inquiry.can_see]
-    spans = [(video, span) for video in videos if (span := inquiry.span_of(video))]
+    videos = [recording for recording in context.recordings if recording.frames and context.can_see]
+    spans = [(video, span) for video in videos if (span := context.span_of(video))]
     count = max(
-        1, int(min(inquiry.stills.max_per_call, inquiry.stills.num_left)) // max(1, len(spans))
+        1,
+        int(min(context.frame_budget.max_per_call, context.frame_budget.num_left))
+        // max(1, len(spans)),
     )
     why = f"skimmed in {count} frames"
-    moments = [inquiry.stretch(footage, *span, why, count) for footage, span in spans]
-    shown = await _seen(inquiry, moments[: inquiry.stills.max_per_call], count)
+    moments = [context.stretch(recording, *span, why, count) for recording, span in spans]
+    shown = await _seen(context, moments[: context.frame_budget.max_per_call], count)
     return moments, [part for frames in shown for part in frames]
 
 
-async def _seen(inquiry: Inquiry, moments: Sequence[Moment], count: int) -> list[list[Part]]:
+async def _seen(
+    context: QuestionContext, moments: Sequence[Moment], count: int
+) -> list[list[Part]]:
     """Frames of each. Without this agent, Planning has only Grounding's few words on them."""
 
     async def described(moment: Moment, frames: list[Part]) -> list[Part]:
         if not frames:
             return []
-        seen = await inquiry.remark("grounding", frames, prompts.RATIONALE, prompts.RATIONALE_START)
-        return [*inquiry.heading(moment.footage), f"\nFrom {moment.range}: {quoted(seen)}"]
+        seen = await context.remark("grounding", frames, prompts.RATIONALE, prompts.RATIONALE_START)
+        return [*context.heading(moment.recording), f"\nFrom {moment.range}: {quoted(seen)}"]
 
-    shown = await inquiry.show_each(moments, count)
-    return shown if inquiry.has("perception") else await together(map(described, moments, shown))
+    shown = await context.show_each(moments, count)
+    return shown if context.has("perception") else await together(map(described, moments, shown))

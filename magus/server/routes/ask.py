@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 
 from magus.server.errors import refused, require_model
 from magus.server.gateway import TheGateway
-from magus.server.responses import Exchange, event
+from magus.server.responses import CancellableResponse, event
 from magus.server.schemas import AskBody, ImageBody, require_within
 from magus.server.worker_protocol import Search
 
@@ -44,7 +44,7 @@ async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
         send(event(reply, "result"))
         return reply
 
-    return Exchange(work, gateway.profile.serve.keep_alive_s if body.stream else None)
+    return CancellableResponse(work, gateway.profile.serve.keep_alive_s if body.stream else None)
 
 
 @router.post("/images/generations")
@@ -80,4 +80,4 @@ async def generate_images(body: ImageBody, request: Request, gateway: TheGateway
         }
         return {"created": int(time.time()), "data": images} | extras
 
-    return Exchange(work)
+    return CancellableResponse(work)

@@ -13,10 +13,10 @@ from magus.profile import Profile
 from magus.server import conversation
 from magus.server.errors import refused, require_model
 from magus.server.gateway import Gateway, TheGateway
-from magus.server.responses import Exchange, event
+from magus.server.responses import CancellableResponse, event
 from magus.server.schemas import ChatBody, PlanFields
 from magus.server.stop_strings import StopCutter, cut_at
-from magus.server.worker_protocol import Completion, Search
+from magus.server.worker_protocol import CompletionRequest, Search
 
 router = APIRouter(prefix="/v1")
 
@@ -46,7 +46,9 @@ async def retrieve_model(model: str, gateway: TheGateway) -> dict[str, Any]:
 async def complete(body: ChatBody, request: Request, gateway: TheGateway) -> Response:
     _check(body, gateway.profile)
     keep_alive_s = gateway.profile.serve.keep_alive_s if body.stream else None
-    return Exchange(lambda send: _Reply(body, send).write(gateway, request), keep_alive_s)
+    return CancellableResponse(
+        lambda send: _Reply(body, send).write(gateway, request), keep_alive_s
+    )
 
 
 class _Reply:
@@ -147,8 +149,8 @@ def _check(body: ChatBody, profile: Profile) -> None:
         raise refused("messages", "the last one must be the user's")
 
 
-def _completion(body: ChatBody, turns: list[Turn], profile: Profile) -> Completion:
-    return Completion(
+def _completion(body: ChatBody, turns: list[Turn], profile: Profile) -> CompletionRequest:
+    return CompletionRequest(
         turns=turns,
         max_tokens=min(body.token_ceiling or profile.serve.max_tokens, profile.serve.max_tokens),
         temperature=profile.search.temperature if body.temperature is None else body.temperature,

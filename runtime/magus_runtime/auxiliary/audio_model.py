@@ -12,17 +12,17 @@ import torch
 from magus_engines.utils.pretrained import loading
 from magus_engines.utils.tf32 import without_tf32
 from magus_engines.utils.thread_isolation import own_default_dtype
-from magus_runtime.auxiliary.model_pool import Need, Shelf
+from magus_runtime.auxiliary.model_pool import MemoryNeed, ModelPool
 
 
-class Listener(ABC):
+class AudioModel(ABC):
     """Always runs in torch and in fp32: these models are small."""
 
     model_class: ClassVar[str]
     setting: ClassVar[str]
 
-    def __init__(self, name: str, shelf: Shelf, device: torch.device) -> None:
-        self.name, self._shelf, self._device = name, shelf, device
+    def __init__(self, name: str, model_pool: ModelPool, device: torch.device) -> None:
+        self.name, self._model_pool, self._device = name, model_pool, device
         self.backend = f"torch {device} fp32"
 
     @property
@@ -31,7 +31,7 @@ class Listener(ABC):
 
     def require_room(self) -> None:
         """Downloads no weights."""
-        self._shelf.require(self._need)
+        self._model_pool.require(self._need)
 
     def save(self, folder: Path) -> None:
         processor = self._processor
@@ -48,7 +48,7 @@ class Listener(ABC):
                     without_tf32(model)
                 return model.to(self._device)
 
-        with self._shelf.use(self._need, load) as model, torch.inference_mode():
+        with self._model_pool.use(self._need, load) as model, torch.inference_mode():
             yield model
 
     @cached_property
@@ -66,10 +66,10 @@ class Listener(ABC):
             return AutoProcessor.from_pretrained(self.name)
 
     @cached_property
-    def _need(self) -> Need:
+    def _need(self) -> MemoryNeed:
         with loading(self.name, self.setting), own_default_dtype(), torch.device("meta"):
             model = self._class(self._config())
-        return Need(self.name, 4 * model.num_parameters(), self._working_bytes(model.config))
+        return MemoryNeed(self.name, 4 * model.num_parameters(), self._working_bytes(model.config))
 
     @abstractmethod
     def _working_bytes(self, config: Any) -> int: ...

@@ -23,7 +23,7 @@ from magus_engines.utils.pretrained import explained, loading
 from magus_engines.utils.tf32 import fp32_convolutions
 from magus_engines.utils.transfer import to_device
 from magus_engines.weights.checkpoint import ClipCheckpoint
-from magus_runtime.auxiliary.model_pool import Need, Shelf
+from magus_runtime.auxiliary.model_pool import MemoryNeed, ModelPool
 from magus_runtime.core.memory_budget import encoder_bytes, weight_bytes
 from magus_runtime.media.clips import Frames
 from magus_runtime.multimodal.processors.base import normalise, stock_settings
@@ -41,8 +41,15 @@ _COMMONPLACES = (
 class Embedder:
     """Each tower is loaded on first need. All methods block, and any thread may call them."""
 
-    def __init__(self, name: str, placement: Placement, cache: EngineCache, shelf: Shelf) -> None:
-        self.name, self.placement, self._cache, self._shelf = name, placement, cache, shelf
+    def __init__(
+        self, name: str, placement: Placement, cache: EngineCache, model_pool: ModelPool
+    ) -> None:
+        self.name, self.placement, self._cache, self._model_pool = (
+            name,
+            placement,
+            cache,
+            model_pool,
+        )
         wanted = 4 * torch.get_num_threads() if placement.device.type == "cpu" else clip.MAX_BATCH
         self.batch_size = min(wanted, clip.MAX_BATCH)
         self._running = threading.Lock()  # a TensorRT context takes one call at a time
@@ -92,7 +99,7 @@ class Embedder:
     def require_room(self) -> None:
         """Downloads no weights."""
         for need in self._needs.values():
-            self._shelf.require(need)
+            self._model_pool.require(need)
 
     def warm_up(self) -> None:
         self.embed_texts(_COMMONPLACES[:1])
@@ -122,7 +129,7 @@ class Embedder:
                 return load_graph(spec, self._cache, resources)
 
         vectors = []
-        with self._shelf.use(self._needs[tower], load) as graph:
+        with self._model_pool.use(self._needs[tower], load) as graph:
             for start in range(0, len(items), self.batch_size):
                 with self._running, torch.inference_mode(), fp32_convolutions(self.placement):
                     (output,) = graph(*inputs(items[start : start + self.batch_size]))
@@ -135,13 +142,13 @@ class Embedder:
         return stacked
 
     @cached_property
-    def _needs(self) -> dict[str, Need]:
+    def _needs(self) -> dict[str, MemoryNeed]:
         outline, needs = ClipCheckpoint.outline(self.name), {}
         for tower, prefix in _TOWER_PREFIXES.items():
             shapes = {k: v for k, v in outline.tensor_shapes().items() if k.startswith(prefix)}
             length, width = outline.shape(f"{prefix}embeddings.position_embedding.weight")
             mlp_width, _ = outline.shape(f"{prefix}encoder.layers.0.mlp.fc1.weight")
-            needs[tower] = Need(
+            needs[tower] = MemoryNeed(
                 f"retrieval {tower}",
                 weight_bytes(shapes, self.placement),
                 encoder_bytes(

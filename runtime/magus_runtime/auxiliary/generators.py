@@ -14,15 +14,15 @@ from PIL import Image
 
 from magus_engines.diffusion import load
 from magus_engines.diffusion.footprint import Footprint, footprint
-from magus_engines.diffusion.recipe import MAX_SAMPLES, Batch, Generator, Recipe, Samples
+from magus_engines.diffusion.recipe import MAX_SAMPLES, Generator, Recipe, SampleBatch, Samples
 from magus_engines.diffusion.repository import Repository
 from magus_engines.errors import MagusError, first_line, is_out_of_memory
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
 from magus_engines.utils.pretrained import explained
 from magus_engines.utils.progress import progress_bar
-from magus_runtime.auxiliary.model_pool import Need, Shelf
-from magus_runtime.core.priority import Precedence
+from magus_runtime.auxiliary.model_pool import MemoryNeed, ModelPool
+from magus_runtime.core.priority import PriorityGate
 from magus_runtime.media import Picture
 from magus_runtime.media.clips import Sound, Video
 from magus_runtime.multimodal.processors.base import Source
@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
     sample_s: float
 
 
-class Made(NamedTuple):
+class Synthesis(NamedTuple):
     outputs: list[Source]
     backends: dict[str, str]
     warnings: list[str]
@@ -48,12 +48,12 @@ class Synthesizer:
         backend: str,
         device: str,
         cache: EngineCache,
-        shelf: Shelf,
-        precedence: Precedence | None = None,
+        model_pool: ModelPool,
+        priority: PriorityGate | None = None,
     ) -> None:
-        self._precedence = precedence or Precedence()
+        self._priority = priority or PriorityGate()
         self._recipes, self._backend, self._device = recipes, backend, device
-        self._cache, self._shelf = cache, shelf
+        self._cache, self._model_pool = cache, model_pool
         self._repositories: dict[str, Repository] = {}
         self._footprints: dict[str, Footprint] = {}  # by modality
         self._turns = {recipe.name: threading.Lock() for recipe in recipes.values()}
@@ -65,8 +65,8 @@ class Synthesizer:
 
     def require_room(self, modality: str) -> None:
         """Downloads no weights. It blocks."""
-        if self._shelf.room_bytes < math.inf:
-            self._shelf.require(self._need(self._recipes[modality]))
+        if self._model_pool.room_bytes < math.inf:
+            self._model_pool.require(self._need(self._recipes[modality]))
 
     async def estimate(self, modality: str) -> Estimate:
         """Fetches no weights. A generator that is missing or too large is a `ModelError`."""
@@ -79,13 +79,13 @@ class Synthesizer:
         seeds: Sequence[int],
         reference: Picture | None = None,
         strength: float | None = None,
-    ) -> Made:
+    ) -> Synthesis:
         recipe = self._recipes[modality]
         recipe = replace(recipe, strength=strength or recipe.strength)
         picture = None if reference is None else Image.fromarray(reference.pixels())
         is_unwanted = threading.Event()
         try:
-            batch = Batch(recipe, prompts, seeds, picture)
+            batch = SampleBatch(recipe, prompts, seeds, picture)
             return await asyncio.to_thread(self._make, batch, is_unwanted)
         finally:
             is_unwanted.set()  # if this was cancelled, the thread stops at its next step
@@ -110,7 +110,7 @@ class Synthesizer:
                     if (other.name, other.precision) == (recipe.name, recipe.precision)
                 }
             takes_turns = any(
-                sizes.resident_bytes + sizes.working_bytes(1) > self._shelf.room_bytes
+                sizes.resident_bytes + sizes.working_bytes(1) > self._model_pool.room_bytes
                 for sizes in sharing.values()
             ) and load.can_take_turns(repository, recipe.setting, placement)
             self._footprints |= {
@@ -119,17 +119,17 @@ class Synthesizer:
             }
         return self._footprints[recipe.modality]
 
-    def _need(self, recipe: Recipe) -> Need:
+    def _need(self, recipe: Recipe) -> MemoryNeed:
         sizes, precision = self._footprint(recipe), self._placement(recipe).precision
         name = f"{recipe.name} in {precision}{' by turns' if sizes.takes_turns else ''}"
-        return Need(name, sizes.resident_bytes, sizes.working_bytes(1))
+        return MemoryNeed(name, sizes.resident_bytes, sizes.working_bytes(1))
 
     def _estimate(self, recipe: Recipe) -> Estimate:
         self.require_room(recipe.modality)
         repository, speed = self._repository(recipe), load.flops_per_s(self._placement(recipe))
         return Estimate(repository.download_bytes, load.sample_flops(repository, recipe) / speed)
 
-    def _make(self, batch: Batch, is_unwanted: threading.Event) -> Made:
+    def _make(self, batch: SampleBatch, is_unwanted: threading.Event) -> Synthesis:
         recipe = batch.recipe
         need, sizes = self._need(recipe), self._footprint(recipe)
         counts = range(1, min(len(batch.prompts), MAX_SAMPLES) + 1)
@@ -157,17 +157,17 @@ class Synthesizer:
 
         with self._turns[recipe.name]:
             require_wanted()
-            self._shelf.require(need)
+            self._model_pool.require(need)
             with explained(recipe.name, recipe.setting):
                 _ = self._repository(recipe).folder  # downloaded while no room or lock is held
             with (
-                self._shelf.use(need, load_generator) as generator,
-                self._shelf.spare(extra_bytes) as fitting,
+                self._model_pool.use(need, load_generator) as generator,
+                self._model_pool.spare(extra_bytes) as fitting,
                 progress_bar(f"Denoising the {recipe.modality}", recipe.steps) as update,
             ):
-                give_way = self._precedence.yielder()
+                give_way = self._priority.yielder()
                 parts = _sample_all(generator, batch._replace(on_step=on_step), counts[fitting])
-        return Made(
+        return Synthesis(
             [_as_media(array, part.rate_hz, batch) for part in parts for array in part.arrays],
             {f"{recipe.modality} {engine}": where for engine, where in generator.backends.items()},
             [warning for part in parts for warning in part.warnings],
@@ -175,7 +175,7 @@ class Synthesizer:
 
 
 @torch.inference_mode()
-def _sample_all(generator: Generator, batch: Batch, size: int) -> list[Samples]:
+def _sample_all(generator: Generator, batch: SampleBatch, size: int) -> list[Samples]:
     """In batches of that size, or smaller ones if memory runs out all the same."""
     parts: list[Samples] = []
     recipe, start = batch.recipe, 0
@@ -196,7 +196,7 @@ def _sample_all(generator: Generator, batch: Batch, size: int) -> list[Samples]:
     return parts
 
 
-def _as_media(array: np.ndarray, rate_hz: int, batch: Batch) -> Source:
+def _as_media(array: np.ndarray, rate_hz: int, batch: SampleBatch) -> Source:
     recipe = batch.recipe
     recipe.require_finite(array)
     if recipe.modality == "audio":

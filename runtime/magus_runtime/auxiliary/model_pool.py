@@ -16,7 +16,7 @@ from magus_runtime.core.memory_budget import MemoryBudget
 T = TypeVar("T")
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     name: str
     weight_bytes: int  # for as long as the model is loaded
     working_bytes: int = 0  # for each use of it
@@ -38,7 +38,7 @@ class _Entry:
     num_users: int = 0
 
 
-class Shelf:
+class ModelPool:
     """Loads a model on first need. To make room it unloads idle ones, and waits for busy ones."""
 
     def __init__(self, budget: MemoryBudget) -> None:
@@ -53,12 +53,12 @@ class Shelf:
         """Beside the main model, with the shelf empty. Infinite on a CPU with no limit."""
         return self._budget.room_bytes - sum(self._reserved.values())
 
-    def require(self, need: Need) -> None:
+    def require(self, need: MemoryNeed) -> None:
         """Refuses a model for which no unloading or waiting would make room."""
         self._budget.require(need.weights, need.activations, self._reserved)
 
     @contextmanager
-    def use(self, need: Need, load: Callable[[ExitStack], T]) -> Iterator[T]:
+    def use(self, need: MemoryNeed, load: Callable[[ExitStack], T]) -> Iterator[T]:
         """Blocks. A thread must not use one model while it holds another, or both might wait."""
         working = ExitStack()
         with self._changed:
@@ -118,7 +118,7 @@ class Shelf:
             for name in self._idle():
                 self._unload(name)
 
-    def _entry(self, need: Need) -> _Entry:
+    def _entry(self, need: MemoryNeed) -> _Entry:
         """Once there is room for the activations too, so that nobody waits while holding any."""
         while not self._is_closed:
             self.require(need)

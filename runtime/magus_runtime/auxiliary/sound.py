@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from magus_runtime.auxiliary.audio_model import Listener
+from magus_runtime.auxiliary.audio_model import AudioModel
 from magus_runtime.media.clips import Samples
 
 _NAMES = """
@@ -33,7 +33,7 @@ _BATCH_WINDOWS = 4
 _WINDOW_BYTES = 32 * 2**20  # of activations
 
 
-class Clap(Listener):
+class Clap(AudioModel):
     model_class, setting = "ClapModel", "hearing.sound"
     _name_vectors: Tensor | None = None
 

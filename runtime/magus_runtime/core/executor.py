@@ -18,7 +18,7 @@ from magus_engines.runners.step import NO_SLOT, Step
 from magus_engines.utils.transfer import to_device, to_host
 from magus_kernels.confidence import pick_tokens
 from magus_runtime.core.sampling import NUCLEUS_BATCH, pack
-from magus_runtime.core.scheduler import AnyCall, Plan
+from magus_runtime.core.scheduler import AnyCall, ScheduledBatch
 from magus_runtime.llm.calls import Pick
 from magus_runtime.multimodal.encoder import MediaEncoder
 
@@ -40,9 +40,11 @@ class Executor:
     ) -> None:
         self.decoder, self.encoder, self._device = decoder, encoder, decoder.placement.device
         self._nucleus_batch = NUCLEUS_BATCH if batched_sampling else 1
-        self.around_decoder: Callable[[Plan], AbstractContextManager[object]] = nullcontext
+        self.around_decoder: Callable[[ScheduledBatch], AbstractContextManager[object]] = (
+            nullcontext
+        )
 
-    def forward(self, plan: Plan, previous: Sampled | None = None) -> Tensor:
+    def forward(self, plan: ScheduledBatch, previous: Sampled | None = None) -> Tensor:
         """The logits of `plan.logit_rows`. Placeholders take their tokens from `previous`."""
         chunks = plan.chunks
         paths = [call.slots[:stop] for call, _, stop, _ in chunks]
@@ -61,7 +63,9 @@ class Executor:
                 Step(embeddings, positions, paths, lengths, new_slots, logit_rows)
             )
 
-    def sample(self, plan: Plan, logits: Tensor, picks: dict[AnyCall, list[Pick]]) -> Sampled:
+    def sample(
+        self, plan: ScheduledBatch, logits: Tensor, picks: dict[AnyCall, list[Pick]]
+    ) -> Sampled:
         """For some or all of the plan's ready calls."""
         place_of_row = {row: place for place, row in enumerate(plan.logit_rows())}
         flat: list[Pick] = []
@@ -93,7 +97,7 @@ class Executor:
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def _tokens(self, plan: Plan, previous: Sampled | None) -> Tensor:
+    def _tokens(self, plan: ScheduledBatch, previous: Sampled | None) -> Tensor:
         sources = [
             previous.picks_of_call[call].start
             for call, _, stop, _ in plan.chunks
@@ -115,7 +119,7 @@ class Executor:
         return torch.cat([given, sampled]).index_select(0, order)
 
 
-def _fill_in_media(encoder: MediaEncoder, plan: Plan, embeddings: Tensor) -> None:
+def _fill_in_media(encoder: MediaEncoder, plan: ScheduledBatch, embeddings: Tensor) -> None:
     # (span, the part of its piece that a chunk covers, the rows that this part fills)
     overlaps = []
     first_row = 0

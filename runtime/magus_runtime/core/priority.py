@@ -11,7 +11,7 @@ _PAUSE_STEPS, _MAX_PAUSE_S = 3, 5  # so under constant load, long work has a qua
 _POLL_S = 0.005
 
 
-class Precedence:
+class PriorityGate:
     """The step loop says when short calls are in flight, and any thread may ask."""
 
     def __init__(self) -> None:

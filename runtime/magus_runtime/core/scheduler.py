@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from magus_engines.runners.step import Indices
 from magus_runtime._core import ROOT, PrefixTree
-from magus_runtime.llm.calls import Account, Call, R
+from magus_runtime.llm.calls import Call, R, RequestUsage
 from magus_runtime.multimodal.pieces import Span
 
 AnyCall = Call[Any]
@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class Plan:
+class ScheduledBatch:
     chunks: list[Chunk] = field(default_factory=list)  # their tokens, end to end, are the rows
     row_of_slot: dict[int, int] = field(default_factory=dict)
     calls: dict[AnyCall, None] = field(default_factory=dict)  # all that fail if the step fails
@@ -59,7 +59,7 @@ class Plan:
         for slot in call.path[start:].tolist():
             self.row_of_slot[slot] = len(self.row_of_slot)
         self.num_reserved += num_tokens * is_stored
-        self.has_bulk |= call.account.is_bulk and start < call.prompt_length
+        self.has_bulk |= call.usage.is_bulk and start < call.prompt_length
         call.num_prefilled += max(0, min(call.num_slots, call.prompt_length) - start)
 
 
@@ -98,35 +98,35 @@ class Scheduler:
             self._blocked, self._overtakers = None, set()
         self._release(call)
 
-    def plan(self, defers_bulk: bool = False) -> Plan:
+    def plan(self, defers_bulk: bool = False) -> ScheduledBatch:
         """Reserves the next step's slots. `commit` or `roll_back` must follow, in order."""
         while self._spare_slots() < 0:
-            load = Counter(call.account for call in self.running)
+            load = Counter(call.usage for call in self.running)
             victims = [call for call in self.running if call in self._overtakers] or self.running
-            youngest_of_greediest = max(reversed(victims), key=lambda call: load[call.account])
+            youngest_of_greediest = max(reversed(victims), key=lambda call: load[call.usage])
             self._preempt(youngest_of_greediest)
         if self.waiting:
             self._admit()
 
-        plan = Plan()
+        plan = ScheduledBatch()
         calls = [call for call in self.running if call not in self._sampling]
         if len(calls) <= self._step_tokens and all(map(_is_decoding, calls)):  # as most steps are
             self._decode(plan, calls)
             return plan
 
-        queues: dict[Account, deque[AnyCall]] = {}
-        if defers_bulk and not all(call.account.is_bulk for call in self.running):
-            calls = [call for call in calls if not call.account.is_bulk or call.num_pending <= 1]
+        queues: dict[RequestUsage, deque[AnyCall]] = {}
+        if defers_bulk and not all(call.usage.is_bulk for call in self.running):
+            calls = [call for call in calls if not call.usage.is_bulk or call.num_pending <= 1]
         for call in sorted(calls, key=lambda call: call.num_pending > 1):  # decoding first
-            queues.setdefault(call.account, deque()).append(call)
+            queues.setdefault(call.usage, deque()).append(call)
 
         # Equal shares for all accounts, again and again, until what some left over is used up.
         while queues and (budget := self._step_tokens - len(plan.row_of_slot)):
             share = max(1, budget // len(queues))
-            for account in sorted(queues, key=lambda account: account.last_served)[:budget]:
-                self._serve(plan, queues[account], row_limit=len(plan.row_of_slot) + share)
-                if not queues[account]:
-                    del queues[account]
+            for usage in sorted(queues, key=lambda usage: usage.last_served)[:budget]:
+                self._serve(plan, queues[usage], row_limit=len(plan.row_of_slot) + share)
+                if not queues[usage]:
+                    del queues[usage]
         return plan
 
     def anticipate(self, calls: Iterable[AnyCall]) -> None:
@@ -150,10 +150,10 @@ class Scheduler:
         call.is_anticipated = False
         return call.accept(tokens, log_probabilities)
 
-    def commit(self, plan: Plan) -> None:
+    def commit(self, plan: ScheduledBatch) -> None:
         self.tree.commit(plan.num_reserved)
 
-    def roll_back(self, plan: Plan) -> None:
+    def roll_back(self, plan: ScheduledBatch) -> None:
         """Removes the step's calls, and forgets the KV that it and a later step would have written.
 
         Other calls that counted on that KV start again.
@@ -183,7 +183,7 @@ class Scheduler:
             if blocked in self.running:
                 self._blocked, self._overtakers = None, set()
 
-        load = Counter(call.account for call in self.running)
+        load = Counter(call.usage for call in self.running)
         candidates = [call for call in self.waiting if call is not self._blocked]
         while self._batching or not self.running:
             if self._blocked:  # by their whole length, which spares a walk of the tree for each
@@ -191,11 +191,11 @@ class Scheduler:
                 candidates = [call for call in candidates if call.length <= spare_slots]
             if not candidates:
                 return
-            candidates.remove(call := min(candidates, key=lambda call: load[call.account]))
+            candidates.remove(call := min(candidates, key=lambda call: load[call.usage]))
             if not self._start(call):
                 self._blocked = call
                 continue
-            load[call.account] += 1
+            load[call.usage] += 1
             if self._blocked:
                 self._overtakers.add(call)
 
@@ -203,7 +203,7 @@ class Scheduler:
         """If it fits."""
         self._extend(call, self.tree.match(call.tip, call.pending_keys))
         is_long = call.prompt_length - call.num_slots > _LONG_PREFILL_STEPS * self._step_tokens
-        call.account.has_long_prefill |= is_long
+        call.usage.has_long_prefill |= is_long
         if call.num_pending > self._spare_slots():
             self._release(call)
             return False
@@ -211,7 +211,7 @@ class Scheduler:
         self.running.append(call)
         return True
 
-    def _serve(self, plan: Plan, queue: deque[AnyCall], row_limit: int) -> None:
+    def _serve(self, plan: ScheduledBatch, queue: deque[AnyCall], row_limit: int) -> None:
         """Gives rows to the queue's calls in turn, and drops those that can use no more."""
         while queue and (allowance := row_limit - len(plan.row_of_slot)):
             call = queue[0]
@@ -224,7 +224,7 @@ class Scheduler:
             if num_tokens:
                 self._extend(call, self.tree.fork(call.tip, call.pending_keys[:num_tokens]))
                 plan.add(call, num_tokens)
-                call.account.last_served = next(self._clock)
+                call.usage.last_served = next(self._clock)
             if call.num_pending == 0:
                 if call.tip not in plan.row_of_slot:
                     plan.add(call, 1, is_stored=False)
@@ -232,7 +232,7 @@ class Scheduler:
             if call.num_pending == 0 or num_tokens < allowance:
                 queue.popleft()
 
-    def _decode(self, plan: Plan, calls: list[AnyCall]) -> None:
+    def _decode(self, plan: ScheduledBatch, calls: list[AnyCall]) -> None:
         """What `_serve` does, for calls that each lack one generated token."""
         rows, advance, now = plan.row_of_slot, self.tree.advance, next(self._clock)
         for call in calls:
@@ -245,9 +245,9 @@ class Scheduler:
                 plan.chunks.append(Chunk(call, start, start + 1, is_new))
                 plan.num_reserved += is_new
             plan.calls[call], plan.ready[call] = None, rows[slot]
-            call.account.last_served = now
+            call.usage.last_served = now
 
-    def _encodable(self, plan: Plan, call: AnyCall, num_tokens: int) -> int:
+    def _encodable(self, plan: ScheduledBatch, call: AnyCall, num_tokens: int) -> int:
         """How many of the call's next tokens can have embeddings within the step's piece budget."""
         for span in call.spans:
             is_reached = span.start < call.num_slots + num_tokens and call.num_slots < span.stop
@@ -259,7 +259,7 @@ class Scheduler:
                 if len(plan.new_pieces) == self._step_pieces:
                     return max(0, span.start - call.num_slots)
                 plan.new_pieces.add(span.piece.digest)
-                call.account.encoded_pieces += 1
+                call.usage.encoded_pieces += 1
         return num_tokens
 
     def _extend(self, call: AnyCall, slots: Indices) -> None:

@@ -23,15 +23,15 @@ import torch
 
 from magus_engines.errors import MagusError, first_line
 from magus_runtime.core.executor import Executor, Sampled
-from magus_runtime.core.priority import Precedence, next_turn_at
-from magus_runtime.core.scheduler import AnyCall, Plan, Scheduler
+from magus_runtime.core.priority import PriorityGate, next_turn_at
+from magus_runtime.core.scheduler import AnyCall, ScheduledBatch, Scheduler
 from magus_runtime.llm.calls import Call, R
 
 _POLL_S = 0.005
 
 
 class _Launched(NamedTuple):
-    plan: Plan
+    plan: ScheduledBatch
     sampled: Sampled
     began_at: float
 
@@ -43,11 +43,11 @@ class StepLoop:
         self,
         scheduler: Scheduler,
         executor: Executor,
-        precedence: Precedence,
+        priority: PriorityGate,
         overlaps: bool = False,
         on_stream: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.scheduler, self.executor, self._precedence = scheduler, executor, precedence
+        self.scheduler, self.executor, self._priority = scheduler, executor, priority
         self._overlaps, self._on_stream = overlaps, on_stream
         self._launched: _Launched | None = None  # and not yet waited for
         self.steps_by_size = Counter[int]()  # in calls
@@ -102,7 +102,7 @@ class StepLoop:
         except Exception as error:  # of the device or of the books: stop, but leave no one hanging
             with self._changed:
                 self._end = self._fault = error
-        self._precedence.claim(False)
+        self._priority.claim(False)
         assert self._end is not None
         for call in self._in_flight + self._inbox:
             _fail(call, self._end)
@@ -119,8 +119,8 @@ class StepLoop:
         for call in self._in_flight:
             if call.is_over:  # cancelled
                 self.scheduler.remove(call)
-        self._precedence.claim(has_short_calls := self._has_short_calls)
-        defers_bulk = self._precedence.is_claimed and time.monotonic() < self._bulk_due_at
+        self._priority.claim(has_short_calls := self._has_short_calls)
+        defers_bulk = self._priority.is_claimed and time.monotonic() < self._bulk_due_at
         self._step_began_at = time.monotonic()
         is_due = has_short_calls or not defers_bulk
         if is_due and (plan := self.scheduler.plan(defers_bulk)).chunks:
@@ -130,13 +130,13 @@ class StepLoop:
         elif self._in_flight:
             time.sleep(_POLL_S)
         self._step_began_at = None
-        self._precedence.claim(self._has_short_calls)
+        self._priority.claim(self._has_short_calls)
 
     @property
     def _has_short_calls(self) -> bool:
-        return not all(call.account.is_bulk for call in self._in_flight)
+        return not all(call.usage.is_bulk for call in self._in_flight)
 
-    def _step(self, plan: Plan, began_at: float) -> None:
+    def _step(self, plan: ScheduledBatch, began_at: float) -> None:
         try:
             logits = self.executor.forward(plan, self._launched and self._launched.sampled)
         except Exception as error:
@@ -195,9 +195,9 @@ class StepLoop:
         for call in results:
             self.scheduler.remove(call)
         for call, result in results.items():
-            call.account.calls += 1
-            call.account.prompt_tokens += call.prompt_length
-            call.account.cached_tokens += max(0, call.prompt_length - call.num_prefilled)
+            call.usage.calls += 1
+            call.usage.prompt_tokens += call.prompt_length
+            call.usage.cached_tokens += max(0, call.prompt_length - call.num_prefilled)
             with suppress(InvalidStateError):  # cancelled meanwhile
                 call.future.set_result(result)
         return True
@@ -206,7 +206,7 @@ class StepLoop:
         self.scheduler.remove(call)
         _fail(call, error)
 
-    def _fail_step(self, plan: Plan, error: Exception) -> None:
+    def _fail_step(self, plan: ScheduledBatch, error: Exception) -> None:
         self.scheduler.roll_back(plan)
         for call in plan.calls:
             _fail(call, error)

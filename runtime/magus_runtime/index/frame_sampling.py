@@ -28,7 +28,7 @@ class Probe(NamedTuple):
     is_cut: bool  # a new shot starts here
 
 
-class Sample(NamedTuple):
+class SampledFrame(NamedTuple):
     time_s: float
     frame: Frames
     cut_s: float  # when its shot began, or NaN unless it is that shot's first sample
@@ -52,7 +52,7 @@ def probes(times_s: Iterable[float], frames: Iterable[Frames]) -> Iterator[Probe
         previous, last_change = thumbnail, change
 
 
-def samples(run: Iterable[Probe], gap_s: float) -> Iterator[Sample]:
+def samples(run: Iterable[Probe], gap_s: float) -> Iterator[SampledFrame]:
     """Half a gap into each shot, or at the middle of a shorter one; then once a gap if it changed.
 
     A run that starts inside a shot is sampled at once, as it cannot know of the sample before.
@@ -62,8 +62,8 @@ def samples(run: Iterable[Probe], gap_s: float) -> Iterator[Sample]:
     taken: Probe | None = None
     num_since = 0
 
-    def first_sample(probe: Probe) -> Sample:
-        return Sample(probe.time_s, probe.frame, opening[0].time_s)
+    def first_sample(probe: Probe) -> SampledFrame:
+        return SampledFrame(probe.time_s, probe.frame, opening[0].time_s)
 
     for probe in run:
         num_since += 1
@@ -78,7 +78,7 @@ def samples(run: Iterable[Probe], gap_s: float) -> Iterator[Sample]:
         elif taken is None or (
             num_since >= gap and np.abs(probe.thumbnail - taken.thumbnail).max() > _STILL_LEVELS
         ):
-            yield Sample(probe.time_s, probe.frame, math.nan)
+            yield SampledFrame(probe.time_s, probe.frame, math.nan)
             taken, num_since = probe, 0
     if opening:
         yield first_sample(opening[len(opening) // 2])

@@ -23,10 +23,10 @@ from magus_runtime.auxiliary import ocr
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.auxiliary.speech import transcription
-from magus_runtime.auxiliary.speech.vad import RATE_HZ, Window
+from magus_runtime.auxiliary.speech.vad import RATE_HZ, SpeechWindow
 from magus_runtime.auxiliary.speech.whisper import Heard, Whisper
 from magus_runtime.concurrency import check_cancelled
-from magus_runtime.core.priority import Precedence
+from magus_runtime.core.priority import PriorityGate
 from magus_runtime.index import frame_sampling, ownership, page_index
 from magus_runtime.index.frame_index import FrameIndex
 from magus_runtime.index.page_index import PageIndex
@@ -54,10 +54,10 @@ class Indexer:
         whisper: Whisper,
         recognizer: TextRecognizer,
         gap_s: float,
-        precedence: Precedence,
+        priority: PriorityGate,
         is_closed: threading.Event,
     ) -> None:
-        self._precedence, self._is_closed = precedence, is_closed
+        self._priority, self._is_closed = priority, is_closed
         self._store, self._cache, self._gap_s = store, cache, gap_s
         self.embedder, self.whisper, self._recognizer = embedder, whisper, recognizer
 
@@ -110,7 +110,7 @@ class Indexer:
             num_earlier, parts = len(recording.warnings), (f"part{n}.json" for n in count())
             title, total_s = f"Transcribing {Path(path).name}", math.ceil(recording.duration_s)
 
-            def hear(window: Window, last_language: str | None) -> Heard:
+            def hear(window: SpeechWindow, last_language: str | None) -> Heard:
                 if not (part := folder / next(parts)).exists():
                     heard = whisper.hear(window, language, last_language)
                     check()
@@ -184,7 +184,7 @@ class Indexer:
             if state() != hashed_state:
                 raise unreadable(path, CHANGED)
 
-        hashed_state, give_way = state(), self._precedence.yielder()
+        hashed_state, give_way = state(), self._priority.yielder()
         if ownership.is_upload(path):  # a note would outlast it
             return ownership.upload_digest(Path(path)), check
         return self._cache.notes.digest(Path(path), file_digest), check
@@ -211,7 +211,7 @@ class Indexer:
         whole = _joined([safetensors.torch.load(part.read_bytes()) for part in parts])
         write_whole(folder / _FRAMES_FILE, whole)
 
-    def _samples(self, video: Streamable, from_s: float) -> Iterator[frame_sampling.Sample]:
+    def _samples(self, video: Streamable, from_s: float) -> Iterator[frame_sampling.SampledFrame]:
         """Each part is sampled by itself, so that a resumed index equals one built at once."""
         times_s = frame_sampling.probe_times(video.duration_s, from_s)
         frames = video.stream(times_s, *self.embedder.frame_size(video.width, video.height))
@@ -221,7 +221,7 @@ class Indexer:
             if part * PART_S >= from_s:
                 yield from frame_sampling.samples(run, self._gap_s)
 
-    def _tensors(self, batch: list[frame_sampling.Sample]) -> dict[str, Tensor]:
+    def _tensors(self, batch: list[frame_sampling.SampledFrame]) -> dict[str, Tensor]:
         times_s, frames, cuts_s = zip(*batch, strict=True)
         return {
             "times_s": torch.tensor(times_s, dtype=torch.float64),

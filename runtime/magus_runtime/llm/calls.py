@@ -27,7 +27,7 @@ _MAX_AXES = 3  # of a position, under M-RoPE
 
 
 @dataclass(eq=False)
-class Account:
+class RequestUsage:
     """What the calls of one request have used. Steps are shared fairly between accounts."""
 
     calls: int = 0
@@ -58,8 +58,8 @@ class Pick(NamedTuple):
 class Call(ABC, Generic[R]):
     """Tokens [0, num_slots) have their KV in `slots`; [num_slots, length) still need it."""
 
-    def __init__(self, account: Account, prompt: EncodedPrompt, max_length: int) -> None:
-        self.account = account
+    def __init__(self, usage: RequestUsage, prompt: EncodedPrompt, max_length: int) -> None:
+        self.usage = usage
         self.future: Future[R] = Future()  # never marked as running, so it can always be cancelled
         self.is_over = False  # the future is done; asking that itself takes a lock
         self.future.add_done_callback(partial(_note_end, weakref.ref(self)))
@@ -140,7 +140,7 @@ class Generation:
         return None if self.probabilities is None else fmean(self.probabilities or [0.0])
 
 
-class Tap(NamedTuple):
+class TokenCallback(NamedTuple):
     """Is told each token but the end token, on the step loop's thread."""
 
     # Takes the token and then the likeliest ones, and their log-probabilities. True ends the call.
@@ -151,7 +151,7 @@ class Tap(NamedTuple):
 class GenerateCall(Call[Generation]):
     def __init__(
         self,
-        account: Account,
+        usage: RequestUsage,
         prompt: EncodedPrompt,
         tokenizer: ChatTokenizer,
         max_tokens: int,
@@ -159,10 +159,10 @@ class GenerateCall(Call[Generation]):
         temperature: float,
         seed: int,
         top_p: float = 1.0,
-        tap: Tap | None = None,
+        tap: TokenCallback | None = None,
     ) -> None:
         # The last token is never fed back, so it needs no slot.
-        super().__init__(account, prompt, len(prompt.tokens) + max_tokens - 1)
+        super().__init__(usage, prompt, len(prompt.tokens) + max_tokens - 1)
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
         self._constraint = constraint
@@ -187,7 +187,7 @@ class GenerateCall(Call[Generation]):
             return self._result(is_complete=True)
         self._tokens.append(token)
         self._probabilities.append(min(1.0, math.exp(log_probability)))
-        self.account.generated_tokens += 1
+        self.usage.generated_tokens += 1
         is_complete = self._constraint.advance(token)
         if self._tap and self._tap.take(tokens, log_probabilities):
             is_complete = True
@@ -215,8 +215,10 @@ class Choice:
 
 
 class ChooseCall(Call[Choice]):
-    def __init__(self, account: Account, prompt: EncodedPrompt, spellings: list[list[int]]) -> None:
-        super().__init__(account, prompt, len(prompt.tokens))
+    def __init__(
+        self, usage: RequestUsage, prompt: EncodedPrompt, spellings: list[list[int]]
+    ) -> None:
+        super().__init__(usage, prompt, len(prompt.tokens))
         self._spellings = spellings  # for each option, the tokens that mean it
 
     def picks(self) -> list[Pick]:

@@ -19,7 +19,7 @@ Role = Literal[
 
 # Is told the text of each token, on another thread, and ends the reply by returning True. A remote
 # model's reply arrives whole, so there it is never called.
-Watch = Callable[[str], bool]
+TextCallback = Callable[[str], bool]
 
 
 class PromptTooLongError(InputError):
@@ -34,7 +34,7 @@ class NoChoiceError(RemoteError):
     """An endpoint's reply named no option."""
 
 
-class Player(Protocol):
+class ModelClient(Protocol):
     async def generate(
         self,
         prompt: Prompt,
@@ -45,7 +45,7 @@ class Player(Protocol):
         top_p: float = 1.0,
         seed: int = 0,
         until: str = "",
-        watch: Watch | None = None,
+        watch: TextCallback | None = None,
     ) -> Generation: ...
 
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice: ...

@@ -18,20 +18,20 @@ from magus_engines.storage.cache import EngineCache, digest_of
 from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.concurrency import in_thread
 from magus_runtime.core.executor import Executor
-from magus_runtime.core.priority import Precedence
+from magus_runtime.core.priority import PriorityGate
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.core.step_loop import StepLoop
 from magus_runtime.llm.calls import (
-    Account,
     Call,
     Choice,
     ChooseCall,
     GenerateCall,
     Generation,
     R,
-    Tap,
+    RequestUsage,
+    TokenCallback,
 )
-from magus_runtime.llm.client import Player, PromptTooLongError, Role, Watch
+from magus_runtime.llm.client import ModelClient, PromptTooLongError, Role, TextCallback
 from magus_runtime.llm.constraints import Constraint, Constraints
 from magus_runtime.llm.messages import LONG_CHARS, ChatTokenizer, EncodedPrompt, Prompt
 from magus_runtime.media import Picture, data_url
@@ -74,7 +74,7 @@ class LocalModel:
         placement: Placement,
         options: ModelOptions,
         cache: EngineCache,
-        precedence: Precedence | None = None,
+        priority: PriorityGate | None = None,
         remotes: "Mapping[Role, RemoteModel] | None" = None,
     ) -> None:
         self.remotes = remotes or {}
@@ -119,7 +119,7 @@ class LocalModel:
             executor = Executor(decoder, encoder, options.batched_sampling)
             overlaps = is_on_gpu and options.overlap_scheduling
             self.loop = StepLoop(
-                scheduler, executor, precedence or Precedence(), overlaps, on_stream
+                scheduler, executor, priority or PriorityGate(), overlaps, on_stream
             )
             resources.callback(self.loop.close)
             self._resources = resources.pop_all()
@@ -127,8 +127,8 @@ class LocalModel:
     def close(self) -> None:
         self._resources.close()
 
-    def request(self) -> "Request":
-        return Request(self)
+    def session(self) -> "ModelSession":
+        return ModelSession(self)
 
     @cached_property
     def digest(self) -> str:
@@ -178,22 +178,22 @@ class LocalModel:
         )
 
 
-class Request:
+class ModelSession:
     """One user's view of the model. Its calls share one turn at each step, and one bill."""
 
     def __init__(self, model: LocalModel) -> None:
         self._model = model
-        self.account = Account()
+        self.usage = RequestUsage()
         self.backends = dict(model.backends)
         self.num_sent_tokens = 0  # in prompts, also of the calls that have not ended
         self.ignores_end = False  # as `ignore_end` does, for all of its calls
 
-    def playing(self, role: Role) -> Player:
+    def client(self, role: Role) -> ModelClient:
         """This, unless the profile gives the role to a remote model."""
         if (remote := self._model.remotes.get(role)) is None:
             return self
         self.backends[role] = f"remote {remote.endpoint.model}"
-        return remote.player(self.account)
+        return remote.client(self.usage)
 
     async def generate(
         self,
@@ -206,8 +206,8 @@ class Request:
         seed: int = 0,
         ignore_end: bool = False,
         until: str = "",
-        watch: Watch | None = None,
-        tap: Tap | None = None,
+        watch: TextCallback | None = None,
+        tap: TokenCallback | None = None,
     ) -> Generation:
         """Up to `max_tokens`, or as many as fit. With a schema, a complete text is valid JSON."""
         if max_tokens < 1 or not 0 <= temperature < math.inf:
@@ -226,10 +226,10 @@ class Request:
         sampling = (temperature if temperature >= _MIN_TEMPERATURE else 0), seed, top_p
         if watch:
             decode = model.tokenizer.decoder()
-            tap = Tap(lambda tokens, _: watch(decode(tokens[0])) and not self.ignores_end)
+            tap = TokenCallback(lambda tokens, _: watch(decode(tokens[0])) and not self.ignores_end)
         reply = await self._run(
             GenerateCall(
-                self.account, encoded, model.tokenizer, max_tokens, constraint, *sampling, tap
+                self.usage, encoded, model.tokenizer, max_tokens, constraint, *sampling, tap
             )
         )
         return replace(reply, token_texts=list(map(model.tokenizer.decoder(), reply.tokens)))
@@ -242,7 +242,7 @@ class Request:
             raise InputError(
                 f"model {self._model.name} has no token of its own for each of {options}"
             )
-        return await self._run(ChooseCall(self.account, await self._encode(prompt), spellings))
+        return await self._run(ChooseCall(self.usage, await self._encode(prompt), spellings))
 
     async def _encode(self, prompt: Prompt) -> EncodedPrompt:
         """Short ones at once, so that siblings reach the same step."""

@@ -15,8 +15,8 @@ import openai
 from openai.types.chat import ChatCompletion, ChatCompletionTokenLogprob
 
 from magus_engines.errors import ModelError, first_line
-from magus_runtime.llm.calls import Account, Choice, Generation
-from magus_runtime.llm.client import NoChoiceError, PromptTooLongError, RemoteError, Watch
+from magus_runtime.llm.calls import Choice, Generation, RequestUsage
+from magus_runtime.llm.client import NoChoiceError, PromptTooLongError, RemoteError, TextCallback
 from magus_runtime.llm.messages import Part, Prompt
 
 _MAX_IN_FLIGHT = 16
@@ -71,8 +71,8 @@ class RemoteModel:
         self._thread.join()
         self._loop.close()
 
-    def player(self, account: Account) -> "RemotePlayer":
-        return RemotePlayer(self, account)
+    def client(self, usage: RequestUsage) -> "RemoteClient":
+        return RemoteClient(self, usage)
 
     async def complete(self, **fields: Any) -> ChatCompletion:
         name = f"the model remote.{self.endpoint.name}"
@@ -106,9 +106,9 @@ class RemoteModel:
 
 
 @dataclass(frozen=True)
-class RemotePlayer:
+class RemoteClient:
     remote: RemoteModel
-    account: Account
+    usage: RequestUsage
 
     async def generate(
         self,
@@ -120,7 +120,7 @@ class RemotePlayer:
         top_p: float = 1.0,
         seed: int = 0,
         until: str = "",
-        watch: Watch | None = None,
+        watch: TextCallback | None = None,
     ) -> Generation:
         fields: dict[str, Any] = {"temperature": temperature}
         if temperature:
@@ -166,7 +166,7 @@ class RemotePlayer:
         self, prompt: Prompt, ending: str, max_tokens: int, fields: dict[str, Any]
     ) -> tuple[str, list[ChatCompletionTokenLogprob], bool]:
         """The text, its tokens if they are scored, and whether it is whole."""
-        endpoint, account = self.remote.endpoint, self.account
+        endpoint, usage = self.remote.endpoint, self.usage
         *earlier, last = prompt.messages
         messages = [chat_message(message.role, message.parts) for message in earlier]
         messages.append(chat_message(last.role, [*last.parts, f"\n\n{ending}" if ending else ""]))
@@ -175,12 +175,12 @@ class RemotePlayer:
             max_completion_tokens=max_tokens + endpoint.thinking_tokens,
             **fields | ({"logprobs": True} if endpoint.logprobs else {}),
         )
-        account.calls += 1
-        if usage := reply.usage:
-            details = usage.prompt_tokens_details
-            account.prompt_tokens += usage.prompt_tokens or 0
-            account.cached_tokens += (details.cached_tokens or 0) if details else 0
-            account.generated_tokens += usage.completion_tokens or 0
+        usage.calls += 1
+        if billed := reply.usage:
+            details = billed.prompt_tokens_details
+            usage.prompt_tokens += billed.prompt_tokens or 0
+            usage.cached_tokens += (details.cached_tokens or 0) if details else 0
+            usage.generated_tokens += billed.completion_tokens or 0
         choice = reply.choices[0]
         text = choice.message.content or ""
         tokens = (choice.logprobs.content or []) if choice.logprobs else []

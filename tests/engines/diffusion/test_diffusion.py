@@ -12,7 +12,7 @@ from PIL import Image
 from magus import InputError
 from magus_engines import backends
 from magus_engines.diffusion import load
-from magus_engines.diffusion.recipe import Batch, Recipe
+from magus_engines.diffusion.recipe import Recipe, SampleBatch
 from magus_engines.diffusion.repository import Repository
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
@@ -32,7 +32,7 @@ def sample():
                 Repository(recipe.name), recipe.setting, placement, EngineCache(2**30), resources
             )
             with torch.inference_mode():
-                return run.generator.sample(Batch(recipe, prompts, SEEDS, reference))
+                return run.generator.sample(SampleBatch(recipe, prompts, SEEDS, reference))
 
         yield run
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from magus import MagusError
 from magus_engines.diffusion import components, load
-from magus_engines.diffusion.recipe import Batch, Recipe
+from magus_engines.diffusion.recipe import Recipe, SampleBatch
 from magus_engines.diffusion.repository import Repository
 from magus_engines.diffusion.sampling import Sampler
 from magus_engines.storage.cache import EngineCache
@@ -27,7 +27,7 @@ def sample(modality, folder, device, precision="fp32", batches=1, **options):
     generator = load.load_generator(
         Repository(recipe.name), "", placement, EngineCache(0), ExitStack(), **options
     )
-    batch = Batch(recipe, ["a kite"], [0], Image.new("RGB", (32, 32), "red"))
+    batch = SampleBatch(recipe, ["a kite"], [0], Image.new("RGB", (32, 32), "red"))
     with torch.inference_mode():
         return [generator.sample(batch).arrays[0] for _ in range(batches)][-1]
 
@@ -93,6 +93,6 @@ def test_a_text_encoder_past_the_range_of_fp16_is_right_beside_an_fp16_denoiser(
 def test_latents_that_overflowed_are_an_error():
     scheduler = diffusers.DDIMScheduler(clip_sample=False)
     sampler = Sampler(scheduler, lambda _: torch.zeros(1, 1), torch.device("cpu"))
-    batch, latents = Batch(Recipe("image", "sd", "fp16", 1, 0), ["a"], [0]), torch.zeros(1, 2)
+    batch, latents = SampleBatch(Recipe("image", "sd", "fp16", 1, 0), ["a"], [0]), torch.zeros(1, 2)
     with pytest.raises(MagusError, match=r"set image\.precision to fp32"):
         sampler.denoise(batch, lambda x, *_: [x + torch.inf], sampler.schedule(1), latents, [])

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from bench import calibrate, random_omni
 from magus import Magus
 from magus_engines.runners.fused.runner import FusedDecoder
-from magus_runtime.llm.calls import Tap
+from magus_runtime.llm.calls import TokenCallback
 from magus_runtime.llm.messages import Message, Prompt
 from magus_runtime.media.clips import Video
 from tests.engines.models.test_qwen2_5_omni import frames, picture, sound
@@ -87,7 +87,7 @@ def together(*calls):
 
 def log_probabilities(model, media):
     """Of forced replies and of options, for siblings on a prefix that takes several steps."""
-    request, preamble = model.request(), "Look at it, and take your time. " * 20
+    request, preamble = model.session(), "Look at it, and take your time. " * 20
     prompts = [prompt_of(model, media, preamble + end) for end in ("Why?", "Where is it?")]
     *replies, choice = together(
         *(request.generate(prompt, 5, {"const": "a red kite in the wind"}) for prompt in prompts),
@@ -129,10 +129,10 @@ def test_a_model_scores_as_on_the_cpu(checkpoint, fast_cuda, load, decoder, fami
 
 def every_kind_of_call(model, num_tokens, media=()):
     """The replies, and the likeliest tokens at each place of the last with their scores."""
-    request, prompt, top = model.request(), prompt_of(model, media), []
+    request, prompt, top = model.session(), prompt_of(model, media), []
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 50}
     sampled = {"temperature": 0.8, "ignore_end": True}
-    tap = Tap(lambda *seen: top.append(seen), num_alternatives=3)
+    tap = TokenCallback(lambda *seen: top.append(seen), num_alternatives=3)
     replies = together(
         request.generate(prompt, num_tokens, ignore_end=True),
         request.generate(prompt, num_tokens, schema),

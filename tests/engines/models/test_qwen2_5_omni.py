@@ -24,7 +24,7 @@ from magus_engines.models.qwen2_5_omni.vision import patch_layout
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
 from magus_engines.weights.checkpoint import Checkpoint
-from magus_runtime.llm.calls import Account, ChooseCall
+from magus_runtime.llm.calls import ChooseCall, RequestUsage
 from magus_runtime.llm.local import LocalModel, ModelOptions
 from magus_runtime.llm.messages import EncodedPrompt, Message, Prompt
 from magus_runtime.media import Picture
@@ -198,9 +198,9 @@ GREY = np.full((112, 224, 3), 99, np.uint8)
 )
 def test_the_same_pixels_laid_out_otherwise_share_no_kv(model, pair):
     def cached_tokens(source):
-        request = model.request()
+        request = model.session()
         asyncio.run(request.choose(prompt_of(model, [source]), ["yes", "no"]))
-        return request.account.cached_tokens
+        return request.usage.cached_tokens
 
     encoded = model.encode(prompt_of(model, pair[:1]))
     cached_tokens(pair[0])
@@ -211,7 +211,7 @@ def test_the_same_pixels_laid_out_otherwise_share_no_kv(model, pair):
 @pytest.mark.parametrize("axis", range(3))
 def test_a_key_covers_the_position(axis):
     def keys(positions):
-        return ChooseCall(Account(), EncodedPrompt([5, 6, 7], (), positions), []).keys
+        return ChooseCall(RequestUsage(), EncodedPrompt([5, 6, 7], (), positions), []).keys
 
     moved = np.tile(np.arange(3, dtype=np.int32), (3, 1))
     moved[axis, 2] += 1

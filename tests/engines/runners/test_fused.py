@@ -9,7 +9,7 @@ import torch
 from bench import random_omni
 from magus_engines.runners.cuda_graphs import GraphPool
 from magus_engines.runners.fused import runner
-from magus_engines.runners.plain import GraphDecoder
+from magus_engines.runners.plain import PlainDecoder
 from magus_engines.runners.step import NO_SLOT, Step
 from magus_engines.utils.transfer import to_device
 from tests.helpers.forked_search import POOL_TOKENS, load, rounds, run_steps, search
@@ -40,7 +40,7 @@ def load_poisoned(checkpoint, precision="fp32", **switches):
 
 def load_unfused(checkpoint, precision="fp32"):
     decoder = load(checkpoint, "cpu", precision, STEP_TOKENS)
-    assert isinstance(decoder, GraphDecoder)
+    assert isinstance(decoder, PlainDecoder)
     return decoder
 
 

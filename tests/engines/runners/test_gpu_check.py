@@ -10,7 +10,7 @@ import torch
 from magus import InputError
 from magus_engines.runners import bucketed_tower
 from magus_engines.runners.fused import check, ops, runner
-from magus_engines.runners.plain import GraphDecoder
+from magus_engines.runners.plain import PlainDecoder
 from magus_kernels import dispatch, selftest
 from tests.helpers import fake_cuda, videos
 
@@ -69,7 +69,7 @@ FAULTS = {
 def test_auto_gives_the_right_answer_with_a_warning(ask, fault):
     with FAULTS[fault]():
         model, got = ask(**ON_GPU)
-    assert isinstance(model.loop.executor.decoder, GraphDecoder)
+    assert isinstance(model.loop.executor.decoder, PlainDecoder)
     assert not dispatch.uses_triton(torch.device("cuda"))
     (warning,) = [warning for warning in got.warnings if "plain PyTorch runs instead" in warning]
     assert ("find C compiler" if fault == "the compiler" else "wrong results on the") in warning

@@ -188,7 +188,7 @@ def test_answers_have_priority_over_diffusion_and_indexing(
     model, _, synthesizer = shared.models()
     fast_cuda.reset()
     together(
-        model.request().generate(prompt_of(model), 4),
+        model.session().generate(prompt_of(model), 4),
         synthesizer.synthesize("image", ["a cat"], [1]),
         asyncio.to_thread(shared.indexer.frames, story),
     )

@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from magus import InputError, MagusError
-from magus_runtime.auxiliary.model_pool import Need, Shelf
+from magus_runtime.auxiliary.model_pool import MemoryNeed, ModelPool
 from magus_runtime.core.memory_budget import WORKSPACE_BYTES, MemoryBudget
 
 
 @pytest.fixture
-def shelf():
-    return Shelf(MemoryBudget(WORKSPACE_BYTES + 10, "the test allows"))
+def model_pool():
+    return ModelPool(MemoryBudget(WORKSPACE_BYTES + 10, "the test allows"))
 
 
 @pytest.fixture
@@ -19,14 +19,14 @@ def events():
 
 
 @pytest.fixture
-def use(shelf, events):
+def use(model_pool, events):
     def use_model(name, *sizes_bytes):
         def load(resources):
             events.append(f"+{name}")
             resources.callback(events.append, f"-{name}")
             return name
 
-        return shelf.use(Need(name, *sizes_bytes), load)
+        return model_pool.use(MemoryNeed(name, *sizes_bytes), load)
 
     return use_model
 
@@ -51,11 +51,11 @@ def test_a_busy_model_is_waited_for(use, events):
     assert events == ["+a", "-a", "+b"]
 
 
-def test_a_model_that_can_never_fit_is_refused_and_unloads_nothing(shelf, use, events):
+def test_a_model_that_can_never_fit_is_refused_and_unloads_nothing(model_pool, use, events):
     with use("a", 1):
         pass
     refusal = pytest.raises(InputError, match=r"activations.*main.*the test allows")
-    with shelf.reserve({"main": 4}), refusal, use("b", 4, 3):
+    with model_pool.reserve({"main": 4}), refusal, use("b", 4, 3):
         pass
     assert events == ["+a"]
 
@@ -81,27 +81,27 @@ def test_a_second_user_waits_for_room_for_its_activations(use, events):
     assert events == ["+a"]
 
 
-def test_spare_room_is_what_nobody_holds(shelf, use):
+def test_spare_room_is_what_nobody_holds(model_pool, use):
     sizes_bytes = [0, 2, 4, 6]
     with use("a", 3, 2):
-        with shelf.spare(sizes_bytes) as first, shelf.spare(sizes_bytes) as second:
+        with model_pool.spare(sizes_bytes) as first, model_pool.spare(sizes_bytes) as second:
             assert (first, second) == (2, 0)
-        with shelf.spare(sizes_bytes) as again:
+        with model_pool.spare(sizes_bytes) as again:
             assert again == 2
 
 
-def test_a_failed_load_gives_its_memory_back(shelf, use):
-    with pytest.raises(ZeroDivisionError), shelf.use(Need("a", 10), lambda _: 1 / 0):
+def test_a_failed_load_gives_its_memory_back(model_pool, use):
+    with pytest.raises(ZeroDivisionError), model_pool.use(MemoryNeed("a", 10), lambda _: 1 / 0):
         pass
     with use("b", 10) as model:
         assert model == "b"
 
 
-def test_closing_spares_a_model_until_its_user_is_done(shelf, use, events):
+def test_closing_spares_a_model_until_its_user_is_done(model_pool, use, events):
     with use("a", 1):
         pass
     with use("b", 1):
-        shelf.close()
+        model_pool.close()
         assert events[2:] == ["-a"]
     assert events[3:] == ["-b"]
     with pytest.raises(MagusError, match="closed"), use("a", 1):

@@ -9,10 +9,10 @@ import torch
 
 from magus import InputError, open_media
 from magus.agents.replies import words_of
-from magus_runtime.auxiliary.model_pool import Shelf
+from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.speech import vad
 from magus_runtime.auxiliary.speech.transcription import transcribe
-from magus_runtime.auxiliary.speech.vad import RATE_HZ, Window
+from magus_runtime.auxiliary.speech.vad import RATE_HZ, SpeechWindow
 from magus_runtime.auxiliary.speech.whisper import Heard, Whisper, language_code
 from magus_runtime.core.memory_budget import MemoryBudget
 from magus_runtime.media.clips import Cue
@@ -40,8 +40,8 @@ def sentences(shared_data):
 
 @pytest.fixture(scope="module")
 def whisper():
-    with closing(Shelf(MemoryBudget.of(CPU, None))) as shelf:
-        yield Whisper("openai/whisper-tiny", shelf, CPU)
+    with closing(ModelPool(MemoryBudget.of(CPU, None))) as model_pool:
+        yield Whisper("openai/whisper-tiny", model_pool, CPU)
 
 
 def heard_in(whisper, *tracks, language=None):
@@ -99,9 +99,9 @@ def test_a_skipped_voice_is_tried_again_and_then_named(whisper, monkeypatch):
 
     monkeypatch.setattr(whisper, "_decode", decode)
     spans = [(0, 3 * RATE_HZ), (4 * RATE_HZ, 7 * RATE_HZ)]
-    again = whisper.hear(Window(100, hiss(7), spans))
+    again = whisper.hear(SpeechWindow(100, hiss(7), spans))
     assert ([cue.text for cue in again.cues], again.unclear_s) == (["from 100", "from 104"], [])
-    assert whisper.hear(Window(108, hiss(7), spans)).unclear_s == [112]
+    assert whisper.hear(SpeechWindow(108, hiss(7), spans)).unclear_s == [112]
 
 
 def test_a_named_language_is_used(whisper, sentences):

@@ -15,14 +15,14 @@ from magus_engines.runners.grouping import Group, Grouper, attention_cost
 from magus_engines.runners.padding import split_into_passes
 from magus_engines.runners.step import Step
 from magus_runtime.core.scheduler import Scheduler
-from magus_runtime.llm.calls import Account, Call
+from magus_runtime.llm.calls import Call, RequestUsage
 from magus_runtime.llm.messages import EncodedPrompt
 from magus_runtime.multimodal.pieces import Piece, Span
 
 
 class Scripted(Call):
-    def __init__(self, account, prompt, reply=(), spans=()):
-        super().__init__(account, EncodedPrompt(prompt, spans), len(prompt) + len(reply))
+    def __init__(self, usage, prompt, reply=(), spans=()):
+        super().__init__(usage, EncodedPrompt(prompt, spans), len(prompt) + len(reply))
         self.keys[len(prompt) :, 0] = reply
 
     def picks(self):
@@ -88,13 +88,13 @@ class Simulation:
 @given(pool_tokens=st.integers(14, 40), step_tokens=st.integers(1, 20), seed=st.integers(0, 10**6))
 def test_each_token_sees_exactly_its_prefix_and_every_call_ends(pool_tokens, step_tokens, seed):
     rng, simulation = random.Random(seed), Simulation(pool_tokens, step_tokens)
-    accounts = [Account() for _ in range(3)]
+    usages = [RequestUsage() for _ in range(3)]
     pieces = [Piece("vision", None, 3, bytes([i]) * 32) for i in (1, 2, 3)]
     for _ in range(25):
         for _ in range(rng.randrange(3)):
             prompt, reply = (rng.choices([0, 1], k=rng.randint(n, 7)) for n in (1, 0))
             spans = [Span(rng.choice(pieces), 1, 4)] * (len(prompt) > 4 and rng.random() < 0.5)
-            simulation.scheduler.add(Scripted(rng.choice(accounts), prompt, reply, spans))
+            simulation.scheduler.add(Scripted(rng.choice(usages), prompt, reply, spans))
         if simulation.in_flight and rng.random() < 0.15:
             simulation.scheduler.remove(rng.choice(simulation.in_flight))
         if simulation.in_flight:
@@ -111,9 +111,9 @@ def test_each_token_sees_exactly_its_prefix_and_every_call_ends(pool_tokens, ste
 
 
 def test_siblings_prefill_their_prefix_once_and_then_read_it_once():
-    simulation, account = Simulation(), Account()
+    simulation, usage = Simulation(), RequestUsage()
     for tail in (100, 101, 102):
-        simulation.scheduler.add(Scripted(account, [*range(50), tail], reply=[7]))
+        simulation.scheduler.add(Scripted(usage, [*range(50), tail], reply=[7]))
     assert len(simulation.step().row_of_slot) == 50 + 3
     simulation.step()
     assert [group.mask.shape for group in simulation.groups] == [(3, 53 + 3)]
@@ -121,7 +121,7 @@ def test_siblings_prefill_their_prefix_once_and_then_read_it_once():
 
 def test_without_batching_calls_run_one_at_a_time_in_their_order():
     simulation = Simulation(step_tokens=4, batching=False)
-    calls = [Scripted(Account(), [1, 2, *[own] * own], reply=[7, 7]) for own in (9, 3, 5)]
+    calls = [Scripted(RequestUsage(), [1, 2, *[own] * own], reply=[7, 7]) for own in (9, 3, 5)]
     for call in calls:
         simulation.scheduler.add(call)
     while simulation.in_flight:
@@ -132,28 +132,28 @@ def test_without_batching_calls_run_one_at_a_time_in_their_order():
 def test_strangers_with_a_short_common_opening_attend_apart():
     simulation = Simulation(step_tokens=1000)
     for own in (100, 101):
-        simulation.scheduler.add(Scripted(Account(), [1, 2, 3, *[own] * 200], reply=[7]))
+        simulation.scheduler.add(Scripted(RequestUsage(), [1, 2, 3, *[own] * 200], reply=[7]))
     simulation.step()
     simulation.step()
     assert [group.mask.shape for group in simulation.groups] == [(1, 204)] * 2
 
 
 def test_a_step_is_shared_between_requests_and_not_between_calls():
-    simulation, greedy, modest = Simulation(step_tokens=40), Account(), Account()
+    simulation, greedy, modest = Simulation(step_tokens=40), RequestUsage(), RequestUsage()
     for token in range(9):
         simulation.scheduler.add(Scripted(greedy, [token] * 50))
     simulation.scheduler.add(Scripted(modest, [9] * 50))
     chunks = simulation.step().chunks
-    assert sum(c.stop - c.start for c in chunks if c.call.account is modest) == 20
+    assert sum(c.stop - c.start for c in chunks if c.call.usage is modest) == 20
 
 
 def test_requests_take_turns_when_they_outnumber_the_rows_of_a_step():
-    simulation, accounts = Simulation(step_tokens=2), [Account() for _ in range(4)]
-    for account in accounts:
-        simulation.scheduler.add(Scripted(account, [1, 2, 3] if account is accounts[0] else [1]))
-        simulation.scheduler.add(Scripted(account, [accounts.index(account) + 5] * 20))
-    served = {chunk.call.account for _ in range(3) for chunk in simulation.step().chunks}
-    assert served == set(accounts)
+    simulation, usages = Simulation(step_tokens=2), [RequestUsage() for _ in range(4)]
+    for usage in usages:
+        simulation.scheduler.add(Scripted(usage, [1, 2, 3] if usage is usages[0] else [1]))
+        simulation.scheduler.add(Scripted(usage, [usages.index(usage) + 5] * 20))
+    served = {chunk.call.usage for _ in range(3) for chunk in simulation.step().chunks}
+    assert served == set(usages)
 
 
 @pytest.mark.parametrize("outlier", [(200, 300), (1, 8000)])
@@ -175,9 +175,9 @@ def test_a_scan_waits_for_a_short_request_only_while_it_is_deferred():
         (False, True, True),
     ):
         scheduler = Simulation().scheduler
-        scheduler.add(scan := Scripted(Account(encoded_pieces=100), [1, 2, 3]))
+        scheduler.add(scan := Scripted(RequestUsage(encoded_pieces=100), [1, 2, 3]))
         if has_short:
-            scheduler.add(Scripted(Account(), [4, 5, 6]))
+            scheduler.add(Scripted(RequestUsage(), [4, 5, 6]))
         plan = scheduler.plan(defers_bulk)
         assert (scan in plan.calls, plan.has_bulk, len(plan.calls)) == (
             is_served,
@@ -188,21 +188,25 @@ def test_a_scan_waits_for_a_short_request_only_while_it_is_deferred():
 
 def test_a_short_call_overtakes_a_long_one_that_does_not_fit():
     simulation = Simulation(pool_tokens=100, step_tokens=10)
-    first, second, short = (Scripted(Account(), [n] * size) for n, size in enumerate((60, 60, 5)))
+    first, second, short = (
+        Scripted(RequestUsage(), [n] * size) for n, size in enumerate((60, 60, 5))
+    )
     for call in first, second, short:
         simulation.scheduler.add(call)
     while simulation.in_flight:
         simulation.step()
     assert simulation.finished == [short, first, second]
-    assert [call.account.is_bulk for call in simulation.finished] == [False, True, True]
+    assert [call.usage.is_bulk for call in simulation.finished] == [False, True, True]
 
 
 @given(length=st.integers(41, 100), seed=st.integers(0, 10**6))
 def test_no_stream_of_short_calls_starves_a_long_one(length, seed):
     rng, simulation = random.Random(seed), Simulation(pool_tokens=100, step_tokens=40)
-    long = Scripted(Account(), [1] * length)
-    for number, call in enumerate([Scripted(Account(), [0] * 60), long, *[None] * 60]):
-        simulation.scheduler.add(call or Scripted(Account(), [number] * rng.randint(1, 9), [7] * 8))
+    long = Scripted(RequestUsage(), [1] * length)
+    for number, call in enumerate([Scripted(RequestUsage(), [0] * 60), long, *[None] * 60]):
+        simulation.scheduler.add(
+            call or Scripted(RequestUsage(), [number] * rng.randint(1, 9), [7] * 8)
+        )
         if call is None:
             simulation.step()
     assert long in simulation.finished

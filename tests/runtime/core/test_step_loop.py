@@ -23,10 +23,10 @@ from bench.forced import user_prompt
 from magus_engines.placement import Placement
 from magus_engines.runners.step import NO_SLOT
 from magus_runtime.core.executor import Executor
-from magus_runtime.core.priority import Precedence
+from magus_runtime.core.priority import PriorityGate
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.core.step_loop import StepLoop
-from magus_runtime.llm.calls import Account, ChooseCall, GenerateCall
+from magus_runtime.llm.calls import ChooseCall, GenerateCall, RequestUsage
 from magus_runtime.llm.constraints import Constraint
 from magus_runtime.llm.messages import EncodedPrompt
 
@@ -92,9 +92,9 @@ def alone(prompt, max_tokens, has_grammar):
     return tokens
 
 
-def generation(prompt, max_tokens, has_grammar=False, account=None):
+def generation(prompt, max_tokens, has_grammar=False, usage=None):
     constraint = NeverTwice() if has_grammar else Constraint()
-    given = account or Account(), EncodedPrompt(prompt), TOKENIZER, max_tokens, constraint
+    given = usage or RequestUsage(), EncodedPrompt(prompt), TOKENIZER, max_tokens, constraint
     return GenerateCall(*given, temperature=0, seed=0)
 
 
@@ -102,7 +102,7 @@ def loop_in_this_thread(overlaps, pool_tokens=200, step_tokens=50):
     scheduler = Scheduler(pool_tokens, step_tokens, 1, lambda span: True)
     with patch.object(threading.Thread, "start"):
         scheduler._placeholders = itertools.count(-(2**31) + 20, -1)  # as after days of serving
-        return StepLoop(scheduler, Executor(ToyDecoder(), None), Precedence(), overlaps)
+        return StepLoop(scheduler, Executor(ToyDecoder(), None), PriorityGate(), overlaps)
 
 
 def drain(loop):
@@ -122,7 +122,7 @@ def drain(loop):
 )
 def test_each_call_gets_what_it_would_get_alone(overlaps, pool_tokens, step_tokens, seed):
     rng, loop = random.Random(seed), loop_in_this_thread(overlaps, pool_tokens, step_tokens)
-    accounts, wanted, may_fail = [Account() for _ in range(3)], {}, set()
+    usages, wanted, may_fail = [RequestUsage() for _ in range(3)], {}, set()
     decoder, forward = loop.executor.decoder, loop.executor.forward
 
     def forward_and_note(plan, previous):
@@ -132,13 +132,13 @@ def test_each_call_gets_what_it_would_get_alone(overlaps, pool_tokens, step_toke
     loop.executor.forward = forward_and_note
     for _ in range(30):
         for _ in range(rng.randrange(3)):
-            prompt, account = rng.choices([1, 2], k=rng.randint(1, 6)), rng.choice(accounts)
+            prompt, usage = rng.choices([1, 2], k=rng.randint(1, 6)), rng.choice(usages)
             if rng.random() < 0.25:
-                call = ChooseCall(account, EncodedPrompt(prompt), [[t] for t in range(VOCAB)])
+                call = ChooseCall(usage, EncodedPrompt(prompt), [[t] for t in range(VOCAB)])
                 wanted[call] = (-logits_after(prompt)).argsort().tolist()
             else:
                 asked = prompt, rng.randint(1, 8), rng.random() < 0.4
-                wanted[call := generation(*asked, account)] = alone(*asked)
+                wanted[call := generation(*asked, usage)] = alone(*asked)
             loop.scheduler.add(call)
         if loop._in_flight and rng.random() < 0.1:
             rng.choice(loop._in_flight).future.cancel()
@@ -192,7 +192,7 @@ def test_on_a_gpu_answers_outrank_other_work_and_a_step_is_waited_for_once(
     fast_cuda, load, photos, stream_priority, priority
 ):
     model = load(device="cuda", step_tokens=16, stream_priority=stream_priority)
-    sample = partial(model.request().generate, user_prompt(model, "Hi", photos[:1]), 4, top_p=0.9)
+    sample = partial(model.session().generate, user_prompt(model, "Hi", photos[:1]), 4, top_p=0.9)
 
     async def sample_many():
         await asyncio.gather(*(sample(temperature=1, seed=seed) for seed in range(6)))

@@ -26,7 +26,7 @@ def generate(model, *prompts, max_tokens=8, **options):
     """All at once, each as its own request."""
 
     async def gather():
-        calls = (model.request().generate(prompt, max_tokens, **options) for prompt in prompts)
+        calls = (model.session().generate(prompt, max_tokens, **options) for prompt in prompts)
         return await asyncio.gather(*calls)
 
     return asyncio.run(gather())
@@ -108,7 +108,7 @@ def test_the_end_token_is_left_out_of_text_and_confidence(load, length):
 def test_choose_sums_spellings_and_normalises(load, reference, photos):
     model = load()
     prompt = user_prompt(model, "Is it red?", photos[:1])
-    got = asyncio.run(model.request().choose(prompt, ["no", "B"]))
+    got = asyncio.run(model.session().choose(prompt, ["no", "B"]))
 
     raw = reference.logits(reference.inputs("Is it red?", photos[:1]))[0].softmax(0)
     ids = reference.processor.tokenizer.convert_tokens_to_ids
@@ -117,7 +117,7 @@ def test_choose_sums_spellings_and_normalises(load, reference, photos):
     assert sum(got.probabilities) == pytest.approx(1)
     assert got.raw_probabilities == pytest.approx([float(no.max()), float(b.max())], rel=1e-3)
     with pytest.raises(InputError, match="no token of its own"):
-        asyncio.run(model.request().choose(prompt, ["yes", "perhaps not at all"]))
+        asyncio.run(model.session().choose(prompt, ["yes", "perhaps not at all"]))
 
 
 @both_backends
@@ -153,9 +153,9 @@ def test_two_photos_share_no_media_kv(load, photos):
     model = load()
 
     def cached_tokens(photo):
-        request = model.request()
+        request = model.session()
         asyncio.run(request.choose(user_prompt(model, "Is it red?", [photo]), ["yes", "no"]))
-        return request.account.cached_tokens
+        return request.usage.cached_tokens
 
     encoded = model.encode(user_prompt(model, "Is it red?", photos[:1]))
     assert cached_tokens(photos[0]) == 0
@@ -222,9 +222,9 @@ def test_cancelling_frees_the_kv_and_spares_the_sibling(load):
     want = generate(model, prompt, max_tokens=20)
 
     async def run():
-        doomed = asyncio.create_task(model.request().generate(prompt, 900, temperature=1.0))
-        sibling = asyncio.create_task(model.request().generate(prompt, 20))
-        await model.request().generate(prompt, 3)
+        doomed = asyncio.create_task(model.session().generate(prompt, 900, temperature=1.0))
+        sibling = asyncio.create_task(model.session().generate(prompt, 20))
+        await model.session().generate(prompt, 3)
         doomed.cancel()
         return [await sibling]
 
@@ -238,8 +238,8 @@ def test_cancelling_frees_the_kv_and_spares_the_sibling(load):
 def test_a_scan_gives_way_until_its_turn_is_due(load, monkeypatch, next_turn_at, is_deferred):
     monkeypatch.setattr("magus_runtime.core.step_loop.next_turn_at", lambda _: next_turn_at)
     model = load(step_tokens=16)
-    scan, short, executor = model.request(), model.request(), model.loop.executor
-    scan.account.encoded_pieces = 100
+    scan, short, executor = model.session(), model.session(), model.loop.executor
+    scan.usage.encoded_pieces = 100
 
     async def run():
         await asyncio.gather(
@@ -249,8 +249,8 @@ def test_a_scan_gives_way_until_its_turn_is_due(load, monkeypatch, next_turn_at,
 
     with patch.object(executor, "forward", wraps=executor.forward) as steps:
         asyncio.run(run())
-    served = [{call.account for call in step.args[0].calls} for step in steps.call_args_list]
-    assert (served.count({scan.account, short.account}) <= 1) == is_deferred
+    served = [{call.usage for call in step.args[0].calls} for step in steps.call_args_list]
+    assert (served.count({scan.usage, short.usage}) <= 1) == is_deferred
 
 
 def test_a_failed_step_is_rolled_back_and_the_loop_goes_on(load, photos):
@@ -281,8 +281,8 @@ def test_closing_fails_the_calls_in_flight(service):
     prompt = user_prompt(model, "Hi")
 
     async def run():
-        long = asyncio.create_task(model.request().generate(prompt, 1000, ignore_end=True))
-        await model.request().generate(prompt, 1)
+        long = asyncio.create_task(model.session().generate(prompt, 1000, ignore_end=True))
+        await model.session().generate(prompt, 1)
         model.close()
         await long
 

@@ -66,7 +66,7 @@ def test_a_search_through_our_server_equals_a_local_one(profile, keys, photos):
 def test_choose_reads_the_logprobs_of_our_server(load, keys, monkeypatch):
     monkeypatch.setattr("magus_runtime.llm.remote._CHOICE_TOKENS", 1)
     request = load(**keys("selector")).request()
-    player, asked = request.playing("selector"), []
+    player, asked = request.client("selector"), []
     ask = type(player)._ask
 
     async def without_the_ending(self, prompt, _, *rest):  # so that both see the same prompt
@@ -121,7 +121,7 @@ def test_without_logprobs_the_option_is_parsed_and_confidence_is_null(profile, k
 )
 def test_a_choice_is_scored_on_the_answer_alone(load, keys, said, tokens, wanted):
     with stand_in(lambda _: saying(said, tokens)) as address:
-        player = load(**keys("answer", base_url=f"http://{address}")).request().playing("answer")
+        player = load(**keys("answer", base_url=f"http://{address}")).request().client("answer")
         with pytest.raises(NoChoiceError) if wanted is None else nullcontext():
             choice = asyncio.run(player.choose(HELLO, ["A", "B", "C"]))
             assert choice.probabilities == pytest.approx(wanted)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from magus_engines.layers.decoder import Block, Decoder
-from magus_engines.runners.fused.step_tensors import Batch
+from magus_engines.runners.fused.step_tensors import StepTensors
 from magus_kernels.attention import attend
 from magus_kernels.norm import add_rms_norm
 from magus_kernels.rotary import rotate_and_store
@@ -16,7 +16,7 @@ def run_layers(
     model: Decoder,
     pool: Sequence[Tensor],
     embeddings: Tensor,
-    batch: Batch,
+    batch: StepTensors,
     attended: Tensor,
     attend_rest: Callable[[int, Tensor], None],
 ) -> Tensor:

@@ -17,9 +17,9 @@ from torch import Tensor
 from magus_engines.layers.decoder import Decoder
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.runners.base import DecoderEngine
-from magus_engines.runners.cuda_graphs import GraphPool, Recording
+from magus_engines.runners.cuda_graphs import CapturedGraphs, GraphPool
 from magus_engines.runners.fused.ops import run_layers
-from magus_engines.runners.fused.step_tensors import Batch, Layout
+from magus_engines.runners.fused.step_tensors import Layout, StepTensors
 from magus_engines.runners.step import Step
 from magus_kernels.attention_plan import Tiling, plan_work
 from magus_kernels.attention_prefill import attend_causally
@@ -40,8 +40,8 @@ def graph_sizes(step_tokens: int, piecewise: bool) -> list[int]:
 
 class _Bucket(NamedTuple):
     layout: Layout
-    batch: Batch
-    recording: Recording[Tensor]
+    batch: StepTensors
+    recording: CapturedGraphs[Tensor]
 
 
 class _Prefill(NamedTuple):
@@ -128,7 +128,7 @@ class FusedDecoder(DecoderEngine):
             piece.replay()
         return hidden
 
-    def _launch(self, batch: Batch, embeddings: Tensor, prefills: list[_Prefill]) -> Tensor:
+    def _launch(self, batch: StepTensors, embeddings: Tensor, prefills: list[_Prefill]) -> Tensor:
         attended = self._per_head(len(embeddings))
 
         def flash(layer: int, queries: Tensor) -> None:

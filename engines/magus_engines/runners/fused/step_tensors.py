@@ -16,7 +16,7 @@ from magus_kernels.attention_plan import Tiling
 _ALIGNMENT_WORDS = 4
 
 
-class Batch(NamedTuple):
+class StepTensors(NamedTuple):
     positions: Tensor  # (axes, tokens)
     new_slots: Tensor  # (tokens,)
     logit_rows: Tensor  # (tokens,): the step's, then zeros
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 
 class Layout:
-    """Where a `Batch` lies in one int32 buffer.
+    """Where a `StepTensors` lies in one int32 buffer.
 
     The keys come last and take the rest, so that only those in use have to be sent.
     """
@@ -58,10 +58,10 @@ class Layout:
         items[: len(work.items)], parts[:num_tokens], keys[:] = work
         return staged
 
-    def unpack(self, words: Tensor) -> Batch:
+    def unpack(self, words: Tensor) -> StepTensors:
         """Views, which show whatever `words` holds later."""
         positions, new_slots, logit_rows, *work = self._views(words)
-        return Batch(positions, new_slots, logit_rows, Work(*work))
+        return StepTensors(positions, new_slots, logit_rows, Work(*work))
 
     def _views(self, words: Array) -> list[Array]:
         num_keys = (len(words) - self._keys_start) // 2

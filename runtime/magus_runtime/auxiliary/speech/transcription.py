@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from magus_runtime.auxiliary.speech.vad import Window, windows
+from magus_runtime.auxiliary.speech.vad import SpeechWindow, windows
 from magus_runtime.auxiliary.speech.whisper import Heard
 from magus_runtime.media.clips import Cue, Samples, clock
 
@@ -12,7 +12,7 @@ VERSION = 2  # part of a stored transcript's key: raise it when other cues would
 _TIMES_NAMED = 3
 _REPEATED_SHARE = 0.7  # of a cue's words; recorders store a mix beside its parts
 
-Hear = Callable[[Window, str | None], Heard]  # also takes the language that was last spoken
+Hear = Callable[[SpeechWindow, str | None], Heard]  # also takes the language that was last spoken
 
 
 class Transcription(NamedTuple):

@@ -30,16 +30,16 @@ _PEAK = 0.5
 # if that is this long and loud.
 _MIN_UNVOICED, _MIN_UNVOICED_RMS = 8 * RATE_HZ, 0.01
 
-Span = tuple[int, int]  # in samples
+SampleRange = tuple[int, int]  # in samples
 
 
-class Window(NamedTuple):
+class SpeechWindow(NamedTuple):
     start_s: float
     samples: Samples  # levelled
-    voiced: list[Span]  # within it
+    voiced: list[SampleRange]  # within it
 
 
-def windows(blocks: Iterable[Samples]) -> Iterator[Window]:
+def windows(blocks: Iterable[Samples]) -> Iterator[SpeechWindow]:
     """What Whisper should hear, 30 s at most at a time. How the blocks are cut does not matter."""
     held, num_passed = np.zeros(0, np.float32), 0
     for block in chain(blocks, [None]):
@@ -55,7 +55,7 @@ def windows(blocks: Iterable[Samples]) -> Iterator[Window]:
                 length = groups.pop()[0][0] if is_open else length - _BREAK
             for (start, stop), voiced in _with_unvoiced(groups, sound[:length]):
                 inside = [(a - start, b - start) for a, b in voiced]
-                yield Window((num_passed + start) / RATE_HZ, levelled[start:stop], inside)
+                yield SpeechWindow((num_passed + start) / RATE_HZ, levelled[start:stop], inside)
             held, num_passed = held[length:], num_passed + length
 
 
@@ -89,7 +89,7 @@ def voice_probabilities(sound: Samples) -> Tensor:
     return x.flatten().sigmoid()
 
 
-def _voiced(sound: Samples) -> list[Span]:
+def _voiced(sound: Samples) -> list[SampleRange]:
     spans = _silero().get_speech_timestamps_from_probs(
         voice_probabilities(sound).tolist(),
         audio_length_samples=len(sound),
@@ -102,8 +102,8 @@ def _voiced(sound: Samples) -> list[Span]:
     return [(span["start"], span["end"]) for span in spans]
 
 
-def _grouped(spans: list[Span]) -> list[list[Span]]:
-    groups: list[list[Span]] = []
+def _grouped(spans: list[SampleRange]) -> list[list[SampleRange]]:
+    groups: list[list[SampleRange]] = []
     for start, stop in spans:
         if groups and start - groups[-1][-1][1] < _BREAK and stop - groups[-1][0][0] <= _WINDOW:
             groups[-1].append((start, stop))
@@ -112,7 +112,9 @@ def _grouped(spans: list[Span]) -> list[list[Span]]:
     return groups
 
 
-def _with_unvoiced(groups: list[list[Span]], sound: Samples) -> list[tuple[Span, list[Span]]]:
+def _with_unvoiced(
+    groups: list[list[SampleRange]], sound: Samples
+) -> list[tuple[SampleRange, list[SampleRange]]]:
     found = [((group[0][0], group[-1][1]), group) for group in groups]
     edges = [0, *(edge for span, _ in found for edge in span), len(sound)]
     for start, stop in zip(edges[::2], edges[1::2], strict=True):

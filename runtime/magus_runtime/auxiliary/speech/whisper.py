@@ -13,9 +13,9 @@ from torch import Tensor
 from magus_engines.errors import InputError
 from magus_engines.storage.cache import EngineCache
 from magus_engines.weights.checkpoint import CheckpointFiles
-from magus_runtime.auxiliary.audio_model import Listener
-from magus_runtime.auxiliary.model_pool import Shelf
-from magus_runtime.auxiliary.speech.vad import RATE_HZ, Span, Window
+from magus_runtime.auxiliary.audio_model import AudioModel
+from magus_runtime.auxiliary.model_pool import ModelPool
+from magus_runtime.auxiliary.speech.vad import RATE_HZ, SampleRange, SpeechWindow
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.core.memory_budget import encoder_bytes
 from magus_runtime.media.clips import Cue, Samples
@@ -49,11 +49,11 @@ def language_code(language: str) -> str:
     return code
 
 
-class Whisper(Listener):
+class Whisper(AudioModel):
     model_class, setting = "WhisperForConditionalGeneration", _WhisperFiles.setting
 
-    def __init__(self, name: str, shelf: Shelf, device: torch.device) -> None:
-        super().__init__(name, shelf, device)
+    def __init__(self, name: str, model_pool: ModelPool, device: torch.device) -> None:
+        super().__init__(name, model_pool, device)
         self._lock = threading.Lock()
 
     def digest(self, cache: EngineCache) -> str:
@@ -63,16 +63,16 @@ class Whisper(Listener):
         return files.digest(cache)
 
     def warm_up(self) -> None:
-        self.hear(Window(0, np.zeros(RATE_HZ, np.float32), []))
+        self.hear(SpeechWindow(0, np.zeros(RATE_HZ, np.float32), []))
 
     def hear(
-        self, window: Window, language: str | None = None, last_language: str | None = None
+        self, window: SpeechWindow, language: str | None = None, last_language: str | None = None
     ) -> Heard:
         """Without a `language`, in the one that is spoken. A skipped voice is tried again."""
         processor, unclear_s = self._processor, []
         with self._lock, self._loaded() as model, _encoding_once(model.get_encoder()):
 
-            def listen(span: Span, is_voiced: bool) -> tuple[list[Cue], str | None]:
+            def listen(span: SampleRange, is_voiced: bool) -> tuple[list[Cue], str | None]:
                 check_cancelled()
                 samples, start_s = window.samples[slice(*span)], window.start_s + span[0] / RATE_HZ
                 inputs = processor(samples, sampling_rate=RATE_HZ, return_tensors="pt")
@@ -144,7 +144,7 @@ def _first_token(
     return no_speech, list(tokens)[log_odds[list(tokens.values())].argmax()]
 
 
-def _without_pauses(cue: Cue, window: Window) -> Cue:
+def _without_pauses(cue: Cue, window: SpeechWindow) -> Cue:
     """Whisper starts a cue where the last one ended, however long the pause between them."""
     spans_s = (
         (window.start_s + a / RATE_HZ, window.start_s + b / RATE_HZ) for a, b in window.voiced
@@ -154,13 +154,13 @@ def _without_pauses(cue: Cue, window: Window) -> Cue:
     return Cue(round(inside_s[0][0], 2), round(inside_s[-1][1], 2), cue.text)
 
 
-def _missed(window: Window, cues: list[Cue]) -> list[Span]:
+def _missed(window: SpeechWindow, cues: list[Cue]) -> list[SampleRange]:
     """The voices, or their long ends, that no cue covers. Neighbours are joined."""
     covered = np.zeros(len(window.samples), bool)
     for cue in cues:
         start, stop = (max(0, round((time_s - window.start_s) * RATE_HZ)) for time_s in cue[:2])
         covered[start:stop] = True
-    missed: list[Span] = []
+    missed: list[SampleRange] = []
     for start, stop in window.voiced:
         if covered[start:stop].mean() > 0.3:
             start += int(np.flatnonzero(covered[start:stop])[-1])
