@@ -42,7 +42,7 @@ from bench.serving import launch, soak, speed, stalls
 from magus.api import Magus
 from magus.profile import load_profile
 from magus.service import Service
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.models.registry import Checkpoint
 
 RESULTS = Path(__file__).parent / "results"
 PROFILE = load_profile("small")

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from magus.benchmark.hardware import bandwidth_gb_s, device_ms
-from magus_kernels.attention import Work, attend, attend_torch
-from magus_kernels.attention_plan import Tiling, plan_work
+from magus_kernels.attention import attend, attend_torch
+from magus_kernels.attention_plan import Tiling, Work, plan_work
 from magus_kernels.attention_prefill import attend_causally
 
 # (heads, KV heads, head size), (branches, prefix, tail) to decode, and (chunk, prefix) to prefill.

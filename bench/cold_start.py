@@ -14,7 +14,7 @@ from bench.report import seconds
 from magus.benchmark.workloads import QUESTION
 from magus.bundle.export import export
 from magus.profile import Profile
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.models.registry import Checkpoint
 
 # It gets magus's single tile and stops at one token, unless it is told to split as by default.
 _TRANSFORMERS = """

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from magus_engines.runners.step import Step
+from magus_engines.layers.step import Step
 from magus_runtime.llm.calls import Call, Pick, RequestUsage
 from magus_runtime.llm.local import LocalModel
 from magus_runtime.llm.messages import EncodedPrompt, Message, Prompt

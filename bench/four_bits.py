@@ -12,7 +12,7 @@ from bench import calibrate, fidelity
 from bench.reference import Reference
 from magus.profile import Profile
 from magus.service import Service
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.models.registry import Checkpoint
 
 _BLOCK = 32
 _PROMPTS = ("Write a long caption.", "List what you see.", "Tell a story about this picture.")

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from magus.benchmark.hardware import bandwidth_gb_s, device_ms
-from magus_kernels.confidence import NO_MASK, NO_TOKEN, Picks, pick_tokens, pick_tokens_torch
+from magus_kernels.confidence import pick_tokens, pick_tokens_torch
 from magus_kernels.norm import add_rms_norm, add_rms_norm_torch
+from magus_kernels.picks import NO_MASK, NO_TOKEN, Picks
 from magus_kernels.quantized_matmul import (
     int4_matmul,
     int4_matmul_torch,

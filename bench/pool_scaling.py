@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from magus_engines.layers.step import Step
 from magus_engines.layers.weight_loader import Weights
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.runners.base import DecoderEngine
 from magus_engines.runners.loader import EngineLoader, EngineOptions
-from magus_engines.runners.step import Step
 from magus_engines.storage.cache import EngineCache
 from magus_engines.utils.transfer import to_device
-from magus_engines.weights.checkpoint import Checkpoint
 
 _POOL_TOKENS = (2048, 32_768)
 _SEEN_TOKENS = 256

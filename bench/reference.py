@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.models.registry import Checkpoint
 
 
 class Reference:

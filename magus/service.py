@@ -37,9 +37,9 @@ from magus.profile import Profile, RuntimeSettings, SearchOptions, SearchSetting
 from magus.tasks import run_blocking
 from magus_engines.diffusion.recipe import Recipe
 from magus_engines.errors import InputError, MagusError
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_engines.weights.gptq import require_precision
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.auxiliary.generators import Synthesizer

@@ -17,7 +17,7 @@ from magus.benchmark.meter import bytes_per_step
 from magus.doctor import tiny_search
 from magus.profile import load_profile
 from magus.service import Service
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.models.registry import Checkpoint
 from magus_kernels import dispatch
 
 if TYPE_CHECKING:

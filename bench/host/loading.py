@@ -13,10 +13,9 @@ from torch import Tensor
 from bench import random_gptq, random_omni
 from bench.report import seconds
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.models.base import tower_specs
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.runners.fused.runner import FusedDecoder
-from magus_engines.weights.checkpoint import Checkpoint
 
 _STAGING_BYTES = 2**22
 _RUNS = 3
@@ -45,7 +44,7 @@ def time_loads(folder: Path) -> dict[str, Any]:
         weights = Weights(Checkpoint.open(str(folder)), placement)
         weights = replace(weights, repack_on_device=repack_on_device)
         FusedDecoder(weights, pool_tokens=1)
-        for spec in tower_specs(weights, 1280):
+        for spec in weights.checkpoint.config.towers(weights, 1280):
             spec.module(weights)
 
     with patch.object(Tensor, "to", staged):

@@ -21,9 +21,9 @@ from torch import Tensor
 from bench.host import stubs
 from bench.report import seconds
 from magus.profile import load_profile
+from magus_engines.layers.step import Indices, Step
 from magus_engines.runners.fused.runner import FusedDecoder, graph_sizes
 from magus_engines.runners.fused.step_tensors import Layout
-from magus_engines.runners.step import Indices, Step
 from magus_kernels.attention_plan import MAX_TILE_SIZE, plan_work
 from magus_runtime.core import sampling
 from magus_runtime.core.executor import Executor

@@ -18,11 +18,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import random_omni
-from magus_engines.layers.config import ModelConfig
 from magus_engines.layers.weight_loader import Weights
+from magus_engines.models.registry import Checkpoint, parse_config
 from magus_engines.placement import Placement
 from magus_engines.runners.cuda_graphs import CapturedGraphs, GraphPool
-from magus_engines.weights.checkpoint import Checkpoint
 
 _H100_PROCESSORS = 132
 
@@ -35,9 +34,7 @@ class _Outline(Checkpoint):
         text, self._device = text | text_changes, device
         thinker = {"text_config": text, "vision_config": vision, "audio_config": audio}
         self.name, self.folder = "outline", Path()
-        self.config = ModelConfig.parse(
-            "", {"model_type": "qwen2_5_omni", "thinker_config": thinker}
-        )
+        self.config = parse_config("", {"model_type": "qwen2_5_omni", "thinker_config": thinker})
         self._shapes = random_omni._shapes(text, vision, audio)
 
     def has_tensor(self, name: str) -> bool:

@@ -18,7 +18,7 @@ from magus_engines.runners.bucketed_tower import BucketedTower
 def measure(num_photos: int = 200) -> dict[str, Any]:
     weights, image_tokens = stubs.weights("meta"), load_profile("paper").model.image_tokens
     weights = replace(weights, placement=replace(weights.placement, stands_in_for_gpu=True))
-    config = weights.checkpoint.config.omni.vision
+    config = weights.checkpoint.config.vision
     spec = omni_vision_spec(config, weights, image_tokens)
     plain: Any = spec.module(weights)
     bucketed = BucketedTower(spec, plain, stubs.graph_pool())

@@ -16,7 +16,7 @@ from bench import footprint, report
 from magus.benchmark.local import forget_indexes
 from magus.cli import find
 from magus.service import Service
-from magus_engines.weights.checkpoint import ClipCheckpoint
+from magus_engines.models.clip_config import ClipCheckpoint
 from magus_runtime.index.prefetch import prefetched
 from magus_runtime.index.store import IndexStore
 

@@ -11,26 +11,11 @@ The work is data and not shape, so that one CUDA graph serves any forest of bran
 `attention_plan.py` writes it.
 """
 
-from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
 import torch
 from torch import Tensor
 
+from magus_kernels.attention_plan import ITEM_HEADER, NO_QUERY, Work
 from magus_kernels.dispatch import uses_triton
-
-NO_QUERY = -1
-ITEM_HEADER = 4  # start, stop, gap_at, gap
-
-Array = TypeVar("Array", np.ndarray, Tensor)
-
-
-class Work(NamedTuple, Generic[Array]):
-    """All int32 and contiguous. An item whose range is empty is padding."""
-
-    items: Array  # (items, ITEM_HEADER + tile size): a range of `keys`, then tokens or NO_QUERY
-    parts: Array  # (tokens, 3): start and stop in `items`, and the token's place in its tile
-    keys: Array  # (keys, 2): a slot, and a word whose bit i says that place i of the tile sees it
 
 
 def attend(

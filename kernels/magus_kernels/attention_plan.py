@@ -2,20 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from magus_kernels import _planner
 from magus_kernels._planner import MAX_TILE_SIZE
-from magus_kernels.attention import Work
+
+NO_QUERY = -1
+ITEM_HEADER = 4  # start, stop, gap_at, gap
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 KEY_BLOCK = 64  # an item's keys come in multiples of this, except at the end of a tile
 LEAST_DOT_SIZE = 16  # tl.dot takes nothing smaller
 
 _INTERPRETER_PROCESSORS = 4
+
+
+class Work(NamedTuple, Generic[Array]):
+    """All int32 and contiguous. An item whose range is empty is padding."""
+
+    items: Array  # (items, ITEM_HEADER + tile size): a range of `keys`, then tokens or NO_QUERY
+    parts: Array  # (tokens, 3): start and stop in `items`, and the token's place in its tile
+    keys: Array  # (keys, 2): a slot, and a word whose bit i says that place i of the tile sees it
 
 
 def dot_size(size: int) -> int:

@@ -12,8 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from magus_kernels.attention import ITEM_HEADER, Work
-from magus_kernels.attention_plan import KEY_BLOCK, dot_size
+from magus_kernels.attention_plan import ITEM_HEADER, KEY_BLOCK, Work, dot_size
 
 _MERGED_ROWS = 32  # of heads times parts, by one program at a time
 _FEW_TILES = 4  # among more, a wave of items gives each token only a few parts

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from magus_kernels.confidence import Picks
+from magus_kernels.picks import Picks
 
 _CHUNK_TOKENS = 4096
 

@@ -13,18 +13,12 @@ import torch
 from torch import Tensor
 
 from magus_kernels import native
-from magus_kernels.attention import Work, attend, attend_torch
-from magus_kernels.attention_plan import Tiling, plan_work
-from magus_kernels.confidence import (
-    NO_MASK,
-    NO_TOKEN,
-    Picks,
-    pick_tokens,
-    pick_tokens_native,
-    pick_tokens_torch,
-)
+from magus_kernels.attention import attend, attend_torch
+from magus_kernels.attention_plan import Tiling, Work, plan_work
+from magus_kernels.confidence import pick_tokens, pick_tokens_native, pick_tokens_torch
 from magus_kernels.dispatch import uses_triton
 from magus_kernels.norm import add_rms_norm, add_rms_norm_torch
+from magus_kernels.picks import NO_MASK, NO_TOKEN, Picks
 from magus_kernels.quantized_matmul import (
     int4_matmul,
     int4_matmul_torch,

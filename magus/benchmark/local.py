@@ -22,7 +22,7 @@ from magus.profile import Profile, SearchOptions
 from magus.service import Service
 from magus.tasks import run_blocking
 from magus_engines.errors import InputError, MagusError
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.models.registry import Checkpoint
 from magus_runtime.concurrency import in_thread
 from magus_runtime.core.memory_budget import GIB
 from magus_runtime.index.store import IndexStore, describe

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.memory_budget import weight_bytes
 from magus_runtime.core.scheduler import ScheduledBatch
@@ -40,13 +40,8 @@ def operations_per_token(checkpoint: Checkpoint) -> dict[str, int]:
     config = checkpoint.config
     operations = {"layers": per_row(f"{config.decoder.weight_prefix}layers.")}
     operations["head"] = 2 * config.decoder.vocab_size * config.decoder.hidden_size
-    if vision := config.vision:
-        blocks = vision.merge**2 * per_row("model.vision_model.encoder.")
-        operations["vision"] = blocks + per_row("model.connector.")
-    if omni := config.omni:
-        blocks = omni.vision.merge**2 * per_row("visual.blocks.")
-        operations["vision"] = blocks + per_row("visual.merger.")
-        operations["audio"] = 2 * per_row("audio_tower.layers.") + per_row("audio_tower.proj.")
+    for tower, rows in config.tower_rows().items():
+        operations[tower] = sum(count * per_row(prefix) for prefix, count in rows.items())
     return operations
 
 

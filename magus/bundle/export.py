@@ -29,12 +29,13 @@ from magus_engines.errors import InputError
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.models import clip
+from magus_engines.models.clip_config import ClipCheckpoint
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.runners.loader import model_specs
 from magus_engines.storage.cache import Bundled, EngineCache
 from magus_engines.utils.pretrained import explained
 from magus_engines.utils.progress import progress_bar
-from magus_engines.weights.checkpoint import Checkpoint, ClipCheckpoint
 from magus_engines.weights.gptq import require_precision
 from magus_runtime.auxiliary.embedding import query_tokenizer
 from magus_runtime.auxiliary.model_pool import ModelPool
@@ -42,8 +43,8 @@ from magus_runtime.auxiliary.sound import Clap
 from magus_runtime.auxiliary.speech.whisper import Whisper
 from magus_runtime.core.memory_budget import GIB, MemoryBudget, weight_bytes
 from magus_runtime.llm.messages import ChatTokenizer
-from magus_runtime.multimodal.processors import load_processor
 from magus_runtime.multimodal.processors.base import stock_settings
+from magus_runtime.multimodal.processors.registry import load_processor
 
 
 def export(profile: Profile, out: Path, generators: Sequence[str] = ()) -> list[str]:
@@ -96,7 +97,7 @@ class _Exporter:
         main, retrieval, model = self._main, self._retrieval, self._profile.model
         require_precision(main, model.precision)
         # No engine reads these, so a fault in them would first show where the bundle is deployed.
-        load_processor(main, ChatTokenizer(main), model.image_tokens)
+        load_processor(main, ChatTokenizer(main).encode_markup, model.image_tokens)
         query_tokenizer(retrieval)
         stock_settings(retrieval, "image_processor")
         for modality in dict.fromkeys(generators):

@@ -17,6 +17,7 @@ from magus_engines.backends.tensorrt import unsupported_gpu
 from magus_engines.diffusion.load import place
 from magus_engines.diffusion.recipe import Recipe
 from magus_engines.errors import InputError
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import (
     INSTALL_ONNX_GPU,
     INSTALL_TENSORRT,
@@ -25,7 +26,6 @@ from magus_engines.placement import (
     tensorrt_module_name,
 )
 from magus_engines.storage.cache import EngineCache
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_kernels.toolchain import triton_obstacles, unwritable_part
 from magus_runtime.auxiliary import ocr
 from magus_runtime.core.memory_budget import MemoryBudget

@@ -34,7 +34,7 @@ FRAME_PIXELS = 1024**2  # above what either model takes of a frame
 _MIN_SOUND_S = 0.1
 _FAINT = 1e-3  # -60 dB; below it there is only hiss to name
 _MAX_TOKEN_CHARS = 16  # on average, in any text
-_OMNI_RATE_HZ, _OMNI_TOKENS_PER_S = 16_000, 25
+_SOUND_TOKENS_PER_S = 25  # of an audio tower
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Perception:
 
     @property
     def can_see(self) -> bool:
-        return bool(self._model.config.vision or self._model.config.omni)
+        return "image" in self._model.config.modalities
 
     def prepare(self, picture: Picture, num_media: int = 1) -> Media:
         return self._model.prepare(picture, num_media)
@@ -103,10 +103,11 @@ class Perception:
         return len(self._model.tokenizer.encode_text(text))
 
     def max_stills(self, num_media: int = 1) -> int:
-        """Of one video. Qwen2.5-Omni scales them to fit, while a tile has one size."""
+        """Of one video. A model that takes video scales them to fit, while a tile has one size."""
         options = self._model.options
         room_frames = max(1, options.media_tokens // num_media // options.image_tokens)
-        return self._max_frames if self._model.config.omni else min(self._max_frames, room_frames)
+        takes_video = "video" in self._model.config.modalities
+        return self._max_frames if takes_video else min(self._max_frames, room_frames)
 
     def perceive(
         self,
@@ -127,7 +128,7 @@ class Perception:
             self._read(source.cues, num_media, percept)
             return percept
         num_media *= 1 + bool(subtitles)
-        if self._model.config.omni:
+        if "audio" in self._model.config.modalities:
             self._take_natively(source, num_media, percept)
         else:
             if source.kind == "video":
@@ -163,13 +164,13 @@ class Perception:
 
     def _take_natively(self, source: Audible | Watchable, num_media: int, percept: Percept) -> None:
         room_tokens = self._model.options.media_tokens // num_media
-        room_s = (room_tokens // (2 if source.kind == "video" else 1) - 1) / _OMNI_TOKENS_PER_S
-        tracks = sound_tracks(source, _OMNI_RATE_HZ, self._heard_s(source, percept, room_s))
+        room_s = (room_tokens // (2 if source.kind == "video" else 1) - 1) / _SOUND_TOKENS_PER_S
+        tracks = sound_tracks(source, RATE_HZ, self._heard_s(source, percept, room_s))
         samples, *others = [track for track in tracks if _peak(track) >= _FAINT] or tracks[:1]
         if others:
             percept.warnings.append(f"only one of {1 + len(others)} sound tracks was heard")
-        is_heard = len(samples) >= _MIN_SOUND_S * _OMNI_RATE_HZ
-        sound = Sound(samples, _OMNI_RATE_HZ) if is_heard else None
+        is_heard = len(samples) >= _MIN_SOUND_S * RATE_HZ
+        sound = Sound(samples, RATE_HZ) if is_heard else None
         if source.kind == "video":
             frames = self._sample_frames(source, self._max_frames, percept)[1]
             video = Video(frames, len(frames) / source.duration_s, sound)

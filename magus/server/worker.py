@@ -49,7 +49,7 @@ class Worker:
         for warning in model.warnings:
             log.warning("%s", warning)
         parts: list[Part] = ["Hello."]
-        if model.config.vision or model.config.omni:
+        if perception.can_see:
             parts[:0] = perception.perceive(Picture(Image.new("RGB", (64, 64)))).parts
         await model.session().generate(Prompt([Message("user", parts)]), 2, {"type": "object"})
         if "planner" not in model.remotes:

@@ -21,8 +21,8 @@ from magus.profile import load_profile
 from magus.service import Service
 from magus_engines.layers.native_decoder import NativeDecoderLayers
 from magus_engines.layers.weight_loader import Weights
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_kernels import native
 from magus_runtime.index.store import IndexStore
 from tests.helpers import tiny, videos

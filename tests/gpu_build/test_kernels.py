@@ -8,8 +8,8 @@ import triton
 from triton.runtime.jit import mangle_type
 
 from bench.kernels import CASES, Setting, small
-from magus_kernels.attention import Work, attend
-from magus_kernels.attention_plan import Tiling
+from magus_kernels.attention import attend
+from magus_kernels.attention_plan import Tiling, Work
 from magus_kernels.norm import add_rms_norm
 from magus_kernels.quantized_matmul import int4_matmul
 from tests.gpu_build.compiling import SMS, assert_compiles

@@ -14,9 +14,9 @@ from magus_engines.backends.onnx_export import export_onnx
 from magus_engines.layers.decoder import decoder_spec
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.models import clip
-from magus_engines.models.base import tower_specs
+from magus_engines.models.clip_config import ClipCheckpoint
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_engines.weights.checkpoint import Checkpoint, ClipCheckpoint
 from tests.helpers import fake_tensorrt
 
 GRAPHS = {"tiny_vlm": ["decoder", "vision"], "tiny_omni": ["decoder", "vision", "audio"]}
@@ -32,7 +32,10 @@ def exported(request, tmp_path):
     def export(graph, precision, model="tiny_vlm"):
         checkpoint = Checkpoint.open(str(request.getfixturevalue(model)))
         weights = Weights(checkpoint, Placement("tensorrt", torch.device("cpu"), precision))
-        specs = [decoder_spec(weights, 65_536, 2048), *tower_specs(weights, 1280)]
+        specs = [
+            decoder_spec(weights, 65_536, 2048),
+            *weights.checkpoint.config.towers(weights, 1280),
+        ]
         assert [spec.name for spec in specs] == GRAPHS[model]
         spec = specs[GRAPHS[model].index(graph)]
         export_onnx(spec, spec.module(weights), tmp_path / "graph.onnx")

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from magus_engines.layers.weight_loader import Weights
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.runners import gpu_check
 from magus_engines.runners.loader import EngineLoader, EngineOptions
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.llm.calls import Call, Pick, RequestUsage

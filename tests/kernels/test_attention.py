@@ -10,8 +10,8 @@ import torch
 
 from bench.attention import measure
 from magus_kernels import attention_prefill
-from magus_kernels.attention import Work, attend, attend_torch
-from magus_kernels.attention_plan import Tiling, plan_work
+from magus_kernels.attention import attend, attend_torch
+from magus_kernels.attention_plan import Tiling, Work, plan_work
 
 POOL_SLOTS = 3000
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

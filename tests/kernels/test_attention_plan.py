@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magus_kernels.attention import ITEM_HEADER
-from magus_kernels.attention_plan import Tiling, plan_work
+from magus_kernels.attention_plan import ITEM_HEADER, Tiling, plan_work
 
 
 def listed(work, item):

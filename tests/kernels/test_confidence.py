@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from magus_kernels import native
-from magus_kernels.confidence import NO_MASK, NO_TOKEN, Picks, pick_tokens_native, pick_tokens_torch
+from magus_kernels.confidence import pick_tokens_native, pick_tokens_torch
+from magus_kernels.picks import NO_MASK, NO_TOKEN, Picks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KERNELS = ["triton", *(native.instruction_sets() if DEVICE == "cpu" else [])]

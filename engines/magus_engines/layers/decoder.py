@@ -1,4 +1,4 @@
-"""The packed-token decoder of the Llama and Qwen2 families.
+"""The decoder, built from a family's `BlockSpec`s. Its `forward` is the graph that is exported.
 
 The tokens of all sequences lie end to end, so that the weights are read once. Only attention tells
 them apart: it arranges them into groups of siblings, padded to a common size.
@@ -23,19 +23,33 @@ takes either one group of any width, or up to `MAX_GROUPS` of at most `MAX_SHARE
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.onnx.ops import rotary_embedding
 
-from magus_engines.layers.config import DecoderConfig
+from magus_engines.layers.config import BlockSpec, DecoderConfig
 from magus_engines.layers.graph_spec import ALIGNMENT_BYTES, AxisSizes, Graph, GraphSpec
 from magus_engines.layers.weight_loader import RMSNorm, Weights
 
 MAX_GROUPS = 16
 MAX_SHARED_WIDTH = 32
 _PROBE_TOKENS = 36  # the most that the probe runs or caches; wider than a shared pass
+
+
+class BlockOps(Protocol):
+    """What lies between a block's products: in plain torch here, and as fused kernels on a GPU."""
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        """The norm of their sum, and the sum."""
+
+    def attend(self, layer: int, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """RoPE, the KV cache and attention. It may drop rows that nothing reads, from both."""
+
+    def swiglu(self, gate_up: Tensor) -> Tensor: ...
 
 
 class _GroupedAttention:
@@ -97,44 +111,71 @@ class Rotary(nn.Module):
         return angles.cos(), angles.sin()
 
 
+@dataclass
+class _PlainOps:
+    config: DecoderConfig
+    attention: _GroupedAttention
+    cos: Tensor
+    sin: Tensor
+    logit_rows: Tensor
+    pool: Sequence[Tensor]
+    new_kv: list[Tensor]
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        residual = x if residual is None else residual + x
+        return norm(residual), residual
+
+    def attend(self, layer: int, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        heads, kv_heads = self.config.num_heads, self.config.num_kv_heads
+        q, k, v = qkv.split([n * self.config.head_size for n in (heads, kv_heads, kv_heads)], dim=1)
+        q = rotary_embedding(q[None], self.cos, self.sin, num_heads=heads)
+        k = rotary_embedding(k[None], self.cos, self.sin, num_heads=kv_heads)
+        self.new_kv += [k, v[None]]
+        attended = self.attention(q, k, v, *self.pool[2 * layer : 2 * layer + 2])
+        if layer < self.config.num_layers - 1:
+            return attended, residual
+        return attended.index_select(0, self.logit_rows), residual.index_select(0, self.logit_rows)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.silu(gate) * up
+
+
 class Block(nn.Module):
-    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
+    def __init__(self, spec: BlockSpec, weights: Weights, norm_eps: float) -> None:
         super().__init__()
-        self.config = config
-        self.attention_norm = RMSNorm(weights.under("input_layernorm."), config.norm_eps)
-        self.qkv = weights.under("self_attn.").linear("q_proj", "k_proj", "v_proj")
-        self.attention_out = weights.linear("self_attn.o_proj")
-        self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm."), config.norm_eps)
-        self.gate_up = weights.under("mlp.").linear("gate_proj", "up_proj")
-        self.down = weights.linear("mlp.down_proj")
+        self.attention_norm = RMSNorm(weights.under(f"{spec.attention_norm}."), norm_eps)
+        self.qkv, self.attention_out = weights.linear(*spec.qkv), weights.linear(spec.attention_out)
+        self.mlp_norm = RMSNorm(weights.under(f"{spec.mlp_norm}."), norm_eps)
+        self.gate_up, self.down = weights.linear(*spec.gate_up), weights.linear(spec.down)
 
-    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each is (1, tokens, its heads * head_size)."""
-        heads = [self.config.num_heads, self.config.num_kv_heads, self.config.num_kv_heads]
-        widths = [count * self.config.head_size for count in heads]
-        q, k, v = self.qkv(self.attention_norm(x)).split(widths, dim=1)
-        q = rotary_embedding(q[None], cos, sin, num_heads=self.config.num_heads)
-        k = rotary_embedding(k[None], cos, sin, num_heads=self.config.num_kv_heads)
-        return q, k, v[None]
-
-    def mix(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.attention_out(attended)
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)
-        return x + self.down(F.silu(gate) * up)
+    def forward(
+        self, layer: int, x: Tensor, residual: Tensor | None, ops: BlockOps
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = ops.add_norm(x, residual, self.attention_norm)
+        x, residual = ops.attend(layer, self.qkv(x), residual)
+        x, residual = ops.add_norm(self.attention_out(x), residual, self.mlp_norm)
+        return self.down(ops.swiglu(self.gate_up(x))), residual
 
 
 class Decoder(nn.Module):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self.config = config = weights.checkpoint.config.decoder
-        body = weights.under(config.weight_prefix)
         self.blocks = nn.ModuleList(
-            Block(config, body.under(f"layers.{i}.")) for i in range(config.num_layers)
+            Block(spec, weights.under(config.layer_prefix(layer)), config.norm_eps)
+            for layer, spec in enumerate(config.blocks)
         )
-        self.norm = RMSNorm(body.under("norm."), config.norm_eps)
-        is_tied = config.may_tie_head and "lm_head.weight" not in weights
-        self.head = body.linear("embed_tokens") if is_tied else weights.linear("lm_head")
+        self.norm = RMSNorm(weights.under(f"{config.norm_name}."), config.norm_eps)
+        self.head = weights.linear(config.head_name(weights))
         self.rotary = Rotary(config).to(weights.placement.device)
+
+    def hidden_states(self, embeddings: Tensor, ops: BlockOps) -> Tensor:
+        """What the head reads."""
+        x, residual = embeddings, None
+        for layer, block in enumerate(self.blocks):
+            x, residual = block.forward(layer, x, residual, ops)
+        return ops.add_norm(x, residual, self.norm)[0]
 
     def forward(
         self,
@@ -147,21 +188,12 @@ class Decoder(nn.Module):
         logit_rows: Tensor,
         *pool: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        x = embeddings
-        cos, sin = (table[None].to(x.dtype) for table in self.rotary(positions))
-        attention = _GroupedAttention(self.config, queries, places, slots, mask, x.dtype)
-
-        new_kv = []
-        for layer, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
-            q, k, v = block.project(x, cos, sin)
-            new_kv += [k, v]
-            attended = attention(q, k, v, pool[2 * layer], pool[2 * layer + 1])
-            if layer == self.config.num_layers - 1:  # from here on, only logits read the result
-                x, attended = x.index_select(0, logit_rows), attended.index_select(0, logit_rows)
-            x = block.mix(x, attended)
-        logits = self.head(self.norm(x))
-        return logits, torch.cat(new_kv).unflatten(2, (-1, self.config.head_size))
+        config, dtype = self.config, embeddings.dtype
+        cos, sin = (table[None].to(dtype) for table in self.rotary(positions))
+        attention = _GroupedAttention(config, queries, places, slots, mask, dtype)
+        ops = _PlainOps(config, attention, cos, sin, logit_rows, pool, new_kv=[])
+        logits = self.head(self.hidden_states(embeddings, ops))
+        return logits, torch.cat(ops.new_kv).unflatten(2, (-1, config.head_size))
 
 
 def pool_capacity(pool_tokens: int) -> int:
@@ -175,7 +207,7 @@ def decoder_spec(weights: Weights, pool_tokens: int, step_tokens: int) -> GraphS
 
     def continuation(groups: int, width: int, seen: int, pool: Tensor) -> dict[str, Tensor]:
         """Each group adds `width` tokens to `seen` cached ones, which lie in the pool in order."""
-        table = weights.checkpoint.tensor(f"{config.weight_prefix}embed_tokens.weight")
+        table = weights.checkpoint.tensor(f"{config.embedding_name}.weight")
         rows = torch.arange(groups * width, dtype=torch.int32)
         positions = rows % width + seen
         tokens = torch.where(positions == 0, 1, 300 + 7 * positions + 101 * (rows // width))

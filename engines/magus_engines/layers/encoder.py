@@ -1,14 +1,17 @@
 """The transformer encoder of SigLIP and CLIP, which is also SmolVLM's vision tower."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from magus_engines.layers.native import NativeEncoder
+from magus_engines.layers.native import stack
 from magus_engines.layers.weight_loader import LayerNorm, Weights
+from magus_kernels import native
+from magus_kernels.native import Norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
@@ -47,6 +50,38 @@ class _Block(nn.Module):
         return x + self.mlp(self.mlp_norm(x))
 
 
+class _NativeEncoder(nn.Module):
+    def __init__(
+        self,
+        layers: Sequence[Weights],
+        num_heads: int,
+        norm_eps: float,
+        activation: str,
+        is_causal: bool,
+    ) -> None:
+        super().__init__()
+        qkv = [f"self_attn.{part}_proj" for part in "qkv"]
+        first, second = ((Norm.LAYER, f"layer_norm{i}", norm_eps) for i in (1, 2))
+        blocks = [
+            [
+                layer.native_linear(qkv, first),
+                layer.native_linear(["self_attn.out_proj"]),
+                layer.native_linear(["mlp.fc1"], second, native.ACTIVATIONS[activation]),
+                layer.native_linear(["mlp.fc2"]),
+            ]
+            for layer in layers
+        ]
+        self._stack, self._is_causal = stack(blocks, num_heads, num_heads), is_causal
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = np.arange(x.shape[0] * x.shape[1], dtype=np.int32).reshape(x.shape[:2])
+        mask = np.tri(x.shape[1], dtype=np.bool_) if self._is_causal else None
+        groups = [(own, own[:0], mask) for own in rows]
+        tokens = x.flatten(0, 1).numpy()
+        encoded = self._stack(tokens, groups, rows.ravel(), None, torch.get_num_threads())
+        return torch.from_numpy(encoded).view(x.shape)
+
+
 def encoder(
     tower: Weights,
     num_layers: int,
@@ -58,7 +93,7 @@ def encoder(
 ) -> nn.Module:
     layers = [tower.under(f"encoder.layers.{index}.") for index in range(num_layers)]
     if tower.placement.backend == "native":
-        return NativeEncoder(layers, num_heads, norm_eps, activation, is_causal)
+        return _NativeEncoder(layers, num_heads, norm_eps, activation, is_causal)
     return nn.Sequential(*(_Block(w, num_heads, norm_eps, activation, is_causal) for w in layers))
 
 

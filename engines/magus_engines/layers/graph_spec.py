@@ -51,5 +51,10 @@ class GraphSpec:
     when_padded: dict[str, Any] = field(default_factory=dict)  # keywords for the module there
 
     @property
+    def max_batch(self) -> int:
+        """Of a tower, whose first axis is its batch."""
+        return self.axis_sizes[next(iter(self.dynamic_axes.values()))[0]][2]
+
+    @property
     def profiles(self) -> list[AxisSizes]:
         return [self.axis_sizes | regime for regime in self.regimes]

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from magus_engines.layers.config import BlockSpec
 from magus_engines.layers.decoder import Rotary
 from magus_engines.layers.native import NativeLinear, stack
+from magus_engines.layers.step import Group, Step
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.runners.grouping import Group
-from magus_engines.runners.step import Step
 from magus_kernels.native import SWIGLU, Norm
 
 
@@ -16,28 +16,22 @@ class NativeDecoderLayers(nn.Module):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         config = weights.checkpoint.config.decoder
-        body = config.weight_prefix
 
         def rms(name: str) -> tuple[Norm, str, float]:
             return Norm.RMS, name, config.norm_eps
 
-        qkv, gate_up = (
-            [f"self_attn.{part}_proj" for part in "qkv"],
-            ["mlp.gate_proj", "mlp.up_proj"],
-        )
-        blocks = [
-            [
-                NativeLinear(layer, qkv, rms("input_layernorm")),
-                NativeLinear(layer, ["self_attn.o_proj"]),
-                NativeLinear(layer, gate_up, rms("post_attention_layernorm"), SWIGLU),
-                NativeLinear(layer, ["mlp.down_proj"]),
+        def products(layer: Weights, spec: BlockSpec) -> list[NativeLinear]:
+            return [
+                layer.native_linear(spec.qkv, rms(spec.attention_norm)),
+                layer.native_linear([spec.attention_out]),
+                layer.native_linear(spec.gate_up, rms(spec.mlp_norm), SWIGLU),
+                layer.native_linear([spec.down]),
             ]
-            for layer in (weights.under(f"{body}layers.{i}.") for i in range(config.num_layers))
-        ]
+
+        layers = (weights.under(config.layer_prefix(i)) for i in range(config.num_layers))
+        blocks = list(map(products, layers, config.blocks))
         self._stack = stack(blocks, config.num_heads, config.num_kv_heads)
-        is_tied = config.may_tie_head and "lm_head.weight" not in weights
-        head = f"{body}embed_tokens" if is_tied else "lm_head"
-        self._head = NativeLinear(weights, [head], rms(f"{body}norm"))
+        self._head = weights.native_linear([config.head_name(weights)], rms(config.norm_name))
         self._rotary = Rotary(config)
 
     def run(self, step: Step, groups: list[Group], pool: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The layers that the graphs share, and `Weights`, which makes them from a checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
@@ -13,6 +14,8 @@ from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
 from magus_engines.weights.checkpoint import CheckpointFiles
 from magus_engines.weights.gptq import read_int4
+from magus_kernels import native
+from magus_kernels.native import Activation, Norm
 
 C = TypeVar("C", bound=CheckpointFiles)
 
@@ -54,8 +57,8 @@ class Weights(Generic[C]):
     def under(self, prefix: str) -> Self:
         return replace(self, prefix=self.prefix + prefix)
 
-    def __contains__(self, name: str) -> bool:
-        return self.checkpoint.has_tensor(self.prefix + name)
+    def __contains__(self, name: object) -> bool:
+        return self.checkpoint.has_tensor(f"{self.prefix}{name}")
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.checkpoint.tensor(self.prefix + name)
@@ -70,7 +73,7 @@ class Weights(Generic[C]):
         Each may be padded with zeros, unless it has 4 bits or is for the native backend.
         """
         if self.placement.backend == "native":
-            return NativeLinear(self, names)
+            return self.native_linear(names)
         bias, device = None, self.placement.device
         if f"{names[0]}.bias" in self:
             bias = torch.cat([F.pad(self[f"{name}.bias"], (0, more_outputs)) for name in names])
@@ -88,3 +91,26 @@ class Weights(Generic[C]):
                 return linear.MixedInt8Linear(weights, bias, device, product)
             return linear.Int8Linear(weights, bias, device)
         return linear.Linear(torch.cat([w.to(device, self.placement.dtype) for w in weights]), bias)
+
+    def native_linear(
+        self,
+        names: Sequence[str],
+        norm: tuple[Norm, str, float] = (Norm.NONE, "", 0.0),  # its kind, name and epsilon
+        then: Activation = native.IDENTITY,
+    ) -> NativeLinear:
+        """As `linear`, in W8A8, with the norm's weights folded in."""
+        kind, norm_name, eps = norm
+        rows, widths = zip(*(self.shape(f"{name}.weight") for name in names), strict=True)
+        if (key := self.prefix + names[0]) not in self.packed:
+            matrix = torch.cat([self[f"{name}.weight"] for name in names])
+            bias, gains = torch.zeros(len(matrix)), torch.ones(widths[0])
+            if f"{names[0]}.bias" in self:
+                bias = torch.cat([self[f"{name}.bias"] for name in names])
+            if kind != Norm.NONE:
+                gains = self[f"{norm_name}.weight"]
+            if kind == Norm.LAYER:
+                bias = bias + matrix @ self[f"{norm_name}.bias"]
+            self.packed[key] = tuple(native.pack(matrix, bias, gains, then.is_gated))
+        arrays = [tensor.numpy() for tensor in self.packed[key]]
+        kernel = native.kernels().Linear(*arrays, widths[0], kind, eps, then)
+        return NativeLinear(kernel, widths[0], sum(rows) // (1 + then.is_gated))

@@ -1,1 +1,1 @@
-"""x"""
+"""A module for each model family. `registry.py` finds them."""

@@ -1,23 +1,39 @@
-"""The graphs that turn media into embeddings: a batch along axis 0, to (batch, tokens, hidden)."""
+"""What a model family provides. docs/extending.md walks through one."""
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from magus_engines.layers.config import DecoderConfig
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.models.qwen2_5_omni.audio import omni_audio_spec
-from magus_engines.models.qwen2_5_omni.vision import omni_vision_spec
-from magus_engines.models.smolvlm import vision_spec
 
 
-def tower_specs(weights: Weights, image_tokens: int) -> list[GraphSpec]:
-    """All that the checkpoint has, for images and frames of at most `image_tokens` tokens."""
-    config = weights.checkpoint.config
-    if omni := config.omni:
-        return [
-            omni_vision_spec(omni.vision, weights, image_tokens),
-            omni_audio_spec(omni.audio, weights),
-        ]
-    return [vision_spec(config.vision, weights)] if config.vision else []
+@dataclass(frozen=True)
+class ModelConfig(ABC):
+    """A family with towers adds their configurations as fields of its own."""
+
+    decoder: DecoderConfig
+
+    title: ClassVar[str]  # for messages
+    modalities: ClassVar[tuple[str, ...]] = ()  # of image, audio and video, those that it encodes
+    weight_root: ClassVar[str] = ""  # only weights under it are used, and they are named without it
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, config: dict[str, Any]) -> Self:
+        """From config.json, which leaves out what equals Transformers' defaults."""
+
+    def towers(self, weights: Weights, image_tokens: int) -> list[GraphSpec]:
+        """The graphs from a batch of media, along axis 0, to (batch, tokens, hidden)."""
+        return []
+
+    def tower_rows(self) -> dict[str, dict[str, int]]:
+        """For the roofline: by tower, the rows that pass each prefix's weights for one token."""
+        return {}
 
 
-def max_batch(spec: GraphSpec) -> int:
-    first_input_axes = next(iter(spec.dynamic_axes.values()))
-    return spec.axis_sizes[first_input_axes[0]][2]
+def text_config(parent: dict[str, Any]) -> dict[str, Any]:
+    """Checkpoints state tying on either level."""
+    text = parent.get("text_config") or {}
+    return text | {"tie_word_embeddings": True} if parent.get("tie_word_embeddings") else text

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from magus_engines.layers.encoder import Mlp, encoder, smooth_images
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import LayerNorm, Weights
-from magus_engines.models.clip_config import TowerConfig
-from magus_engines.weights.checkpoint import ClipCheckpoint
+from magus_engines.models.clip_config import ClipCheckpoint, TowerConfig
 
 ClipWeights = Weights[ClipCheckpoint]
 MAX_BATCH = 32

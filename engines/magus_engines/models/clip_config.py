@@ -1,9 +1,11 @@
 """CLIP and SigLIP, read from config.json with Transformers' defaults."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from magus_engines.errors import ModelError
+from magus_engines.weights.checkpoint import CheckpointFiles
 
 _CLIP = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 _SIGLIP = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
@@ -43,3 +45,11 @@ class ClipConfig:
         text = _DEFAULTS[family][1] | (config.get("text_config") or {})
         towers = TowerConfig.parse(frame), TowerConfig.parse(text)
         return cls(family == "siglip", *towers, frame.get("image_size", 224))
+
+
+class ClipCheckpoint(CheckpointFiles):
+    setting = "long_video.retrieval"
+
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(name, folder)
+        self.config = ClipConfig.parse(name, self.json("config.json"))

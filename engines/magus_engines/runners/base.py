@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from magus_engines.errors import ModelError
+from magus_engines.layers.step import Indices, Step
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.runners.step import Indices, Step
 from magus_engines.utils.transfer import to_device
 
 
@@ -17,7 +17,7 @@ class DecoderEngine(ABC):
         self.config = config = weights.checkpoint.config.decoder
         self.placement = placement = weights.placement
         # Left as the checkpoint has it, so that on a CPU only the rows in use are ever read.
-        table = weights.checkpoint.tensor(f"{config.weight_prefix}embed_tokens.weight")
+        table = weights.checkpoint.tensor(f"{config.embedding_name}.weight")
         self._embedding_table = table.to(placement.device)
 
         # Two slots past the runtime's: zeros to pad with, and one to drop unwanted KV into.

@@ -8,9 +8,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from magus_engines.runners.step import Indices, Step
+from magus_engines.layers.step import Group, Indices, Step
 
 # Fetching a slot's keys and values takes about as long as scoring this many queries against them.
 _FETCH_COST = 16
@@ -19,14 +18,6 @@ _FETCH_COST = 16
 def attention_cost(num_queries: int, num_keys: int) -> int:
     """The work of one group, in (query, key) pairs."""
     return (num_queries + _FETCH_COST) * num_keys
-
-
-class Group(NamedTuple):
-    """Siblings that attend together, so that the prefix they share is read once."""
-
-    rows: Indices  # its tokens in the step
-    slots: Indices  # the slots that any of them sees
-    mask: NDArray[np.bool_]  # (rows, slots + rows): who sees what
 
 
 class _Member(NamedTuple):

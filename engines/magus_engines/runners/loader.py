@@ -15,7 +15,6 @@ from magus_engines.errors import ModelError
 from magus_engines.layers.decoder import decoder_spec
 from magus_engines.layers.graph_spec import Graph, GraphSpec
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.models.base import tower_specs
 from magus_engines.placement import Placement
 from magus_engines.runners import gpu_check
 from magus_engines.runners.base import DecoderEngine
@@ -55,7 +54,7 @@ def model_specs(
         decoder = native_decoder_spec(weights)
     else:
         decoder = decoder_spec(weights, pool_tokens, step_tokens)
-    return [decoder, *tower_specs(weights, image_tokens)]
+    return [decoder, *weights.checkpoint.config.towers(weights, image_tokens)]
 
 
 def can_fuse(placement: Placement) -> bool:

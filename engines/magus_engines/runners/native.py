@@ -10,10 +10,10 @@ from magus_engines.backends import load_graph
 from magus_engines.layers.decoder import Decoder, decoder_spec
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.native_decoder import NativeDecoderLayers
+from magus_engines.layers.step import Step
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.runners.base import DecoderEngine
 from magus_engines.runners.grouping import Grouper
-from magus_engines.runners.step import Step
 from magus_engines.storage.cache import EngineCache
 
 

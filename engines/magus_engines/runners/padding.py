@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from magus_engines.runners.grouping import Group, attention_cost
-from magus_engines.runners.step import Indices
+from magus_engines.layers.step import Group, Indices
+from magus_engines.runners.grouping import attention_cost
 
 
 def split_into_passes(groups: list[Group], pass_cost: int) -> list[list[Group]]:

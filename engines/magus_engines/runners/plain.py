@@ -6,11 +6,11 @@ from torch import Tensor
 
 from magus_engines.layers.decoder import MAX_GROUPS, MAX_SHARED_WIDTH, pool_capacity
 from magus_engines.layers.graph_spec import Graph
+from magus_engines.layers.step import NO_SLOT, Group, Indices, Step
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.runners.base import DecoderEngine
-from magus_engines.runners.grouping import Group, Grouper
+from magus_engines.runners.grouping import Grouper
 from magus_engines.runners.padding import pad, split_into_passes, split_to_fit
-from magus_engines.runners.step import NO_SLOT, Indices, Step
 
 # Reading a layer's weights takes about as long as this many (query, key) pairs per hidden unit.
 _PASS_COST_PER_UNIT = 32

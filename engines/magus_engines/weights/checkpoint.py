@@ -14,8 +14,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from magus_engines.errors import ModelError, first_line
-from magus_engines.layers.config import ModelConfig
-from magus_engines.models.clip_config import ClipConfig
 from magus_engines.storage.cache import EngineCache, digest_of
 
 _INDEX_FILE = "model.safetensors.index.json"
@@ -163,23 +161,6 @@ class CheckpointFiles:
             f"cannot read {file_name} of model {self.name}: {cause}; "
             f"put a whole Hugging Face checkpoint with safetensors weights in {self.folder}"
         )
-
-
-class Checkpoint(CheckpointFiles):
-    setting = "model.name"
-
-    def __init__(self, name: str, folder: Path) -> None:
-        super().__init__(name, folder)
-        self.config = ModelConfig.parse(name, self.json("config.json"))
-        self.weight_root = self.config.weight_root
-
-
-class ClipCheckpoint(CheckpointFiles):
-    setting = "long_video.retrieval"
-
-    def __init__(self, name: str, folder: Path) -> None:
-        super().__init__(name, folder)
-        self.config = ClipConfig.parse(name, self.json("config.json"))
 
 
 def file_shapes(path: Path) -> dict[str, tuple[int, ...]]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from magus_engines.errors import ModelError
-from magus_engines.weights.checkpoint import Checkpoint, CheckpointFiles
+from magus_engines.weights.checkpoint import CheckpointFiles
 
 BLOCK_SIZES = (32, 64, 128)
 ONE_IN_EACH_NIBBLE = 0x11111111
@@ -30,7 +30,7 @@ class Int4Weight(NamedTuple):
     input_order: Tensor | None  # the inputs that the columns stand for, if not 0, 1, 2...
 
 
-def require_precision(checkpoint: Checkpoint, precision: str) -> None:
+def require_precision(checkpoint: CheckpointFiles, precision: str) -> None:
     """A GPTQ checkpoint and the precision int4 each need the other."""
     settings = checkpoint.json("config.json").get("quantization_config")
     if settings is None:

@@ -17,12 +17,12 @@ from magus_engines.errors import MagusError
 from magus_engines.layers.graph_spec import Graph, GraphSpec
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.models import clip
+from magus_engines.models.clip_config import ClipCheckpoint
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache, digest_of
 from magus_engines.utils.pretrained import explained, loading
 from magus_engines.utils.tf32 import fp32_convolutions
 from magus_engines.utils.transfer import to_device
-from magus_engines.weights.checkpoint import ClipCheckpoint
 from magus_runtime.auxiliary.model_pool import MemoryNeed, ModelPool
 from magus_runtime.core.memory_budget import encoder_bytes, weight_bytes
 from magus_runtime.media.clips import Frames

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from magus_engines.errors import MagusError
+from magus_engines.layers.step import NO_SLOT, Step
 from magus_engines.runners.base import DecoderEngine
-from magus_engines.runners.step import NO_SLOT, Step
 from magus_engines.utils.transfer import to_device, to_host
 from magus_kernels.confidence import pick_tokens
 from magus_runtime.core.sampling import NUCLEUS_BATCH, pack

@@ -10,8 +10,8 @@ import torch
 from magus_engines.errors import ModelError
 from magus_engines.layers.config import DecoderConfig
 from magus_engines.layers.linear import INT8_BLOCK
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_engines.weights.checkpoint import Checkpoint
 
 GIB = 2**30
 # An allowance, not a measurement: activations, logits, CUDA graphs and the libraries' scratch.

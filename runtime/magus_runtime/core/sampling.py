@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from magus_engines.utils.transfer import staging_words, to_device
-from magus_kernels.confidence import NO_MASK, Picks
+from magus_kernels.picks import NO_MASK, Picks
 from magus_runtime.llm.calls import Pick
 
 NUCLEUS_BATCH = 32  # sorting this many rows of 152,064 logits takes some 200 MiB

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
-from magus_engines.runners.step import Indices
+from magus_engines.layers.step import Indices
 from magus_runtime._core import ROOT, PrefixTree
 from magus_runtime.llm.calls import Call, R, RequestUsage
 from magus_runtime.multimodal.pieces import Span

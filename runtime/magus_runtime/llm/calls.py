@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from magus_kernels.confidence import NO_TOKEN
+from magus_kernels.picks import NO_TOKEN
 from magus_runtime._core import KEY_WORDS, ROOT
 from magus_runtime.llm.constraints import Constraint
 from magus_runtime.llm.messages import ChatTokenizer, EncodedPrompt

@@ -11,11 +11,10 @@ import torch
 
 from magus_engines.errors import InputError
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.models.base import max_batch, tower_specs
+from magus_engines.models.registry import Checkpoint, families_with
 from magus_engines.placement import Placement
 from magus_engines.runners.loader import EngineLoader, EngineOptions
 from magus_engines.storage.cache import EngineCache, digest_of
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.concurrency import in_thread
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.priority import PriorityGate
@@ -37,8 +36,8 @@ from magus_runtime.llm.messages import LONG_CHARS, ChatTokenizer, EncodedPrompt,
 from magus_runtime.media import Picture, data_url
 from magus_runtime.multimodal.encoder import MediaEncoder, Tower
 from magus_runtime.multimodal.pieces import Media
-from magus_runtime.multimodal.processors import load_processor
 from magus_runtime.multimodal.processors.base import Processor, Source
+from magus_runtime.multimodal.processors.registry import load_processor
 
 if TYPE_CHECKING:
     from magus_runtime.llm.remote import RemoteModel
@@ -83,7 +82,9 @@ class LocalModel:
         self.tokenizer = ChatTokenizer(checkpoint)
         self.constraints = Constraints(self.tokenizer, self.config.decoder.vocab_size)
         self.backends = {"decoder": str(placement)}
-        self._processor = load_processor(checkpoint, self.tokenizer, options.image_tokens)
+        self._processor = load_processor(
+            checkpoint, self.tokenizer.encode_markup, options.image_tokens
+        )
         encoder = None
         weights = Weights(checkpoint, placement)
         stream = None
@@ -102,8 +103,8 @@ class LocalModel:
             decoder = engines.decoder(options.kv_pool_tokens, options.step_tokens)
             if self._processor:
                 towers = {
-                    spec.name: Tower(engines.tower(spec), max_batch(spec))
-                    for spec in tower_specs(weights, options.image_tokens)
+                    spec.name: Tower(engines.tower(spec), spec.max_batch)
+                    for spec in weights.checkpoint.config.towers(weights, options.image_tokens)
                 }
                 encoder = MediaEncoder(
                     towers, self._processor, placement, options.encoder_cache_mib << 20
@@ -138,17 +139,19 @@ class LocalModel:
     def prepare(self, source: Source, num_media: int = 1) -> Media:
         """Scaled to fit an equal share of `media_tokens`, in a prompt with that many media."""
         max_tokens = max(1, self.options.media_tokens // num_media)
-        return self._for_remotes(self._seeing().prepare(source, max_tokens), source)
+        return self._for_remotes(
+            self._processor_for(source.kind).prepare(source, max_tokens), source
+        )
 
     def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[Media]:
         """In more detail than `image_tokens` allows, if `max_tokens` has room for that."""
-        tiles = self._seeing().prepare_tiles(picture, max_tokens)
+        tiles = self._processor_for("image").prepare_tiles(picture, max_tokens)
         return [self._for_remotes(media, shown, _REMOTE_DETAIL_PX) for media, shown in tiles]
 
-    def _seeing(self) -> Processor:
-        if self._processor is None:
+    def _processor_for(self, modality: str) -> Processor:
+        if self._processor is None or modality not in self.config.modalities:
             raise InputError(
-                f"model {self.name} cannot see images or hear; use a SmolVLM2 or Qwen2.5-Omni model"
+                f"model {self.name} takes no {modality}; use a {families_with(modality)} model"
             )
         return self._processor
 

@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from magus_engines.errors import InputError, ModelError
-from magus_engines.runners.step import Indices
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.layers.step import Indices
+from magus_engines.models.registry import Checkpoint
 from magus_runtime.multimodal.pieces import Media, Span
 
 Part = str | Media
@@ -75,7 +75,7 @@ class ChatTokenizer:
         self._special = re.compile(f"({any_special})")
         self._start_of_special = re.compile(f"(?={any_special})(.)", re.DOTALL)
 
-        self._takes_parts = bool(checkpoint.config.vision or checkpoint.config.omni)
+        self._takes_parts = bool(checkpoint.config.modalities)
         self._named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name in ("bos_token", "eos_token")

@@ -5,8 +5,7 @@ from itertools import chain, groupby
 
 import av
 import numpy as np
-
-from magus_runtime.media.clips import Samples
+from numpy.typing import NDArray
 
 _BLOCK_S = 10  # the channels' weights hold for this long
 _MIN_GAP_S = 0.2  # anything shorter is taken for jitter in the timestamps
@@ -14,7 +13,9 @@ _IDLE_POWER = 1e-4  # of the loudest channel's
 _OPPOSED_CORRELATION = -0.7
 
 
-def mono_blocks(frames: Iterable[av.AudioFrame], origin_s: float, rate: int) -> Iterator[Samples]:
+def mono_blocks(
+    frames: Iterable[av.AudioFrame], origin_s: float, rate: int
+) -> Iterator[NDArray[np.float32]]:
     """From `origin_s` on, with silence wherever the track has nothing."""
     run_start_s = due_s = origin_s
 
@@ -37,7 +38,7 @@ def mono_blocks(frames: Iterable[av.AudioFrame], origin_s: float, rate: int) -> 
                 yield _mixed(resampled.to_ndarray().reshape(resampled.samples, -1))
 
 
-def resampled(samples: Samples, from_hz: int, to_hz: int) -> Samples:
+def resampled(samples: NDArray[np.float32], from_hz: int, to_hz: int) -> NDArray[np.float32]:
     # Followed by silence, because the resampler gives nothing for less than its filter's length.
     frame = av.AudioFrame.from_ndarray(np.pad(samples, (0, from_hz // 10))[None], "flt", "mono")
     frame.sample_rate = from_hz
@@ -45,7 +46,7 @@ def resampled(samples: Samples, from_hz: int, to_hz: int) -> Samples:
     return mono[: round(len(samples) * to_hz / from_hz)]
 
 
-def _mixed(channels: np.ndarray) -> Samples:
+def _mixed(channels: np.ndarray) -> NDArray[np.float32]:
     """The mean of (samples, channels), but idle ones do not dilute it, nor opposed ones cancel."""
     channels = np.nan_to_num(channels).clip(-1, 1)
     products = channels.T @ channels

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from torch import Tensor
 
-from magus_engines.runners.step import Indices
+from magus_engines.layers.step import Indices
 from magus_engines.weights.checkpoint import tensor_digest
 
 

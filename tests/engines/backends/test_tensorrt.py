@@ -15,9 +15,9 @@ from magus_engines.backends.stream import EngineStream
 from magus_engines.backends.tensorrt import load_tensorrt
 from magus_engines.layers.graph_spec import ALIGNMENT_BYTES, GraphSpec
 from magus_engines.layers.weight_loader import Weights
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
-from magus_engines.weights.checkpoint import Checkpoint
 from tests.helpers import fake_tensorrt
 from tests.helpers.backend_checks import check_against_transformers
 from tests.runtime.llm.test_local import FORCED, generate

@@ -19,11 +19,10 @@ from bench import random_omni
 from bench.forced import forced_logits, mean_kl
 from magus import InputError, Magus
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.models.base import tower_specs
 from magus_engines.models.qwen2_5_omni.vision import patch_layout
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.llm.calls import ChooseCall, RequestUsage
 from magus_runtime.llm.local import LocalModel, ModelOptions
 from magus_runtime.llm.messages import EncodedPrompt, Message, Prompt
@@ -225,8 +224,8 @@ def test_any_picture_fits_its_share_and_the_towers_sizes(model, folder, height, 
     assert 1 <= len(media.tokens) <= max(1, min(IMAGE_TOKENS, MEDIA_TOKENS // num_media))
 
     _, rows, columns = media.positions.max(axis=1) + 1
-    spec, _ = tower_specs(Weights(Checkpoint.open(str(folder)), FP32), len(media.tokens))
-    layout = patch_layout(model.config.omni.vision, rows, columns)
+    spec, _ = model.config.towers(Weights(Checkpoint.open(str(folder)), FP32), len(media.tokens))
+    layout = patch_layout(model.config.vision, rows, columns)
     assert len(layout["windows"]) <= spec.axis_sizes["windows"][2]
     assert len(layout["places"]) <= spec.axis_sizes["patches"][2]
 
@@ -266,7 +265,7 @@ def test_bad_media_is_refused(model, make, message):
 def test_text_that_spells_a_placeholder_stays_text(model):
     prompt = Prompt([Message("user", ["<|IMAGE|>", model.prepare(picture(56, 56))])])
     tokens = model.encode(prompt).tokens
-    assert tokens.count(model.config.omni.image_token) == 4
+    assert tokens.count(model.config.image_token) == 4
     assert "<|IMAGE|>" in model.tokenizer.decode(tokens)
     assert model.tokenizer.end_tokens == model.tokenizer.encode_markup("<|im_end|>")
 

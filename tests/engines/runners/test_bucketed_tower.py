@@ -5,13 +5,12 @@ import torch
 
 from bench import random_omni
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.models.base import tower_specs
 from magus_engines.models.qwen2_5_omni.audio import pad_chunks
 from magus_engines.models.qwen2_5_omni.vision import patch_layout
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.runners.bucketed_tower import BucketedTower
 from magus_engines.runners.cuda_graphs import GraphPool
-from magus_engines.weights.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,7 @@ def towers(checkpoint, name, precision="fp32", image_tokens=256):
         spec
         for device in ("cuda", "cpu")
         for weights in [Weights(checkpoint, Placement("torch", torch.device(device), precision))]
-        for spec in tower_specs(weights, image_tokens)
+        for spec in weights.checkpoint.config.towers(weights, image_tokens)
         if spec.name == name
     )
     graphs = GraphPool(torch.device("cuda"))
@@ -64,12 +63,12 @@ def test_frames_of_any_shape_are_padded_without_a_trace(card, omni):
         (1, 1, 200, 0),  # and more than any has
     ]:
         patches = torch.randn(frames, 4 * rows * columns, 3 * 2 * 14 * 14, generator=generator)
-        layout = patch_layout(omni.config.omni.vision, rows, columns)
+        layout = patch_layout(omni.config.vision, rows, columns)
         assert_same(card, bucketed, plain, [patches, *layout.values()], num_replays)
 
 
 def test_a_batch_is_split_into_captured_sizes(card, omni):
-    generator, config = torch.Generator().manual_seed(0), omni.config.omni.audio
+    generator, config = torch.Generator().manual_seed(0), omni.config.audio
     mels = [torch.randn(config.mel_bins, 200 - 19 * i, generator=generator) for i in range(7)]
     assert_same(card, *towers(omni, "audio"), list(pad_chunks(config, mels).values()), 3)
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from bench import random_omni
+from magus_engines.layers.step import NO_SLOT, Step
 from magus_engines.runners.cuda_graphs import GraphPool
 from magus_engines.runners.fused import runner
 from magus_engines.runners.plain import PlainDecoder
-from magus_engines.runners.step import NO_SLOT, Step
 from magus_engines.utils.transfer import to_device
 from tests.helpers.forked_search import POOL_TOKENS, load, rounds, run_steps, search
 

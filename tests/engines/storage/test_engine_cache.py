@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from magus import MagusError
 from magus_engines.backends import onnx_export
+from magus_engines.models.registry import Checkpoint
 from magus_engines.storage.cache import EngineCache
-from magus_engines.weights.checkpoint import Checkpoint
 
 # Uses an entry in another process. A build announces itself, then waits for a line of input.
 USER = """

@@ -9,9 +9,8 @@ from bench import random_omni
 from magus import InputError
 from magus_engines.layers.decoder import Decoder
 from magus_engines.layers.weight_loader import Weights
-from magus_engines.models.base import tower_specs
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.core.memory_budget import GIB, MemoryBudget, kv_pool_bytes, weight_bytes
 
 CUDA = torch.device("cuda")
@@ -25,7 +24,10 @@ def test_the_estimate_of_the_weights_is_what_gets_loaded(
     folder = {"smolvlm": tiny_vlm, "qwen2": tiny_qwen2}.get(family)
     checkpoint = Checkpoint.open(str(folder or random_omni.save(tmp_path, "tiny")))
     weights = Weights(checkpoint, Placement.resolve("torch", "cpu", precision))
-    modules = [Decoder(weights), *(spec.module(weights) for spec in tower_specs(weights, 64))]
+    modules = [
+        Decoder(weights),
+        *(spec.module(weights) for spec in weights.checkpoint.config.towers(weights, 64)),
+    ]
     table = checkpoint.tensor(f"{checkpoint.config.decoder.weight_prefix}embed_tokens.weight")
     loaded = table.nbytes + sum(x.nbytes for module in modules for x in module.buffers())
     estimate = weight_bytes(checkpoint.tensor_shapes(), weights.placement)

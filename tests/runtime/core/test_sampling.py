@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from magus_kernels.confidence import NO_MASK
+from magus_kernels.picks import NO_MASK
 from magus_runtime.core.sampling import pack
 from magus_runtime.llm.calls import Pick
 

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magus_engines.runners.grouping import Group, Grouper, attention_cost
+from magus_engines.layers.step import Group, Step
+from magus_engines.runners.grouping import Grouper, attention_cost
 from magus_engines.runners.padding import split_into_passes
-from magus_engines.runners.step import Step
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.llm.calls import Call, RequestUsage
 from magus_runtime.llm.messages import EncodedPrompt

@@ -20,8 +20,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.forced import user_prompt
+from magus_engines.layers.step import NO_SLOT
 from magus_engines.placement import Placement
-from magus_engines.runners.step import NO_SLOT
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.priority import PriorityGate
 from magus_runtime.core.scheduler import Scheduler

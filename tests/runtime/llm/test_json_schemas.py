@@ -12,7 +12,7 @@ import pytest
 from pydantic import UUID4, BaseModel, Field
 
 from magus import InputError
-from magus_engines.weights.checkpoint import Checkpoint
+from magus_engines.models.registry import Checkpoint
 from magus_runtime.llm.constraints import Constraints
 from magus_runtime.llm.json_schemas import for_grammar
 from magus_runtime.llm.messages import ChatTokenizer

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from magus import InputError
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.llm.messages import ChatTokenizer, Message, Prompt
 from magus_runtime.media import open_media
 from magus_runtime.media.clips import Sound

@@ -8,16 +8,37 @@ tokens   (chunks, chunk_frames / 4, hidden)     of which the first `num_audio_to
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from magus_engines.layers.config import OmniAudioConfig
+from magus_engines.layers.config import require
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import LayerNorm, Weights
 
 _NORM_EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class OmniAudioConfig:
+    num_layers: int
+    num_heads: int
+    mel_bins: int
+    chunk_frames: int  # of the spectrogram; each chunk is encoded on its own
+
+    @classmethod
+    def parse(cls, config: dict[str, Any]) -> Self:
+        require("the audio tower's activation", config.get("activation_function"), None, "gelu")
+        require("the audio tower's n_window", config.get("n_window"), None, 100)
+        return cls(
+            num_layers=config.get("encoder_layers", 32),
+            num_heads=config.get("encoder_attention_heads", 20),
+            mel_bins=config.get("num_mel_bins", 128),
+            chunk_frames=200,
+        )
 
 
 def num_audio_tokens(num_frames: int) -> int:

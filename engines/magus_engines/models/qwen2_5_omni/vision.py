@@ -13,12 +13,14 @@ With `is_padded`, all inputs may end in zeros, as they do under a CUDA graph.
 """
 
 import math
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from magus_engines.layers.config import OmniVisionConfig
+from magus_engines.layers.config import require
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import RMSNorm, Weights
 
@@ -29,6 +31,34 @@ _MAX_BATCH = 4  # a frame is already hundreds or thousands of rows
 _BUCKET_TOKENS = (*range(64, 512, 64), *range(512, 1281, 128))
 _MAX_BUCKET_ASPECT = 4  # a narrower frame has more windows, and may need a larger bucket
 _MLP_MULTIPLE = 64  # the published width of 3420 is too odd for tensor cores
+
+
+@dataclass(frozen=True)
+class OmniVisionConfig:
+    num_layers: int
+    num_heads: int
+    head_size: int
+    patch_px: int
+    patch_frames: int  # a patch spans this many frames of a video
+    merge: int  # merge x merge patches become one token
+    window_side: int  # in tokens
+    full_layers: tuple[int, ...]  # these attend over a whole frame, the others within a window
+
+    @classmethod
+    def parse(cls, config: dict[str, Any]) -> Self:
+        require("the vision tower's hidden_act", config.get("hidden_act"), None, "silu")
+        num_heads = config.get("num_heads", 16)
+        patch_px, merge = config.get("patch_size", 14), config.get("spatial_merge_size", 2)
+        return cls(
+            num_layers=config.get("depth", 32),
+            num_heads=num_heads,
+            head_size=config.get("hidden_size", 3584) // num_heads,
+            patch_px=patch_px,
+            patch_frames=config.get("temporal_patch_size", 2),
+            merge=merge,
+            window_side=config.get("window_size", 112) // patch_px // merge,
+            full_layers=tuple(config.get("fullatt_block_indexes", (7, 15, 23, 31))),
+        )
 
 
 def patch_layout(config: OmniVisionConfig, rows: int, columns: int) -> dict[str, Tensor]:

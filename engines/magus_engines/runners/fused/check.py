@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from magus_engines.layers.step import Group, Step
 from magus_engines.runners.fused.runner import WHOLE_GRAPH_TOKENS, FusedDecoder
-from magus_engines.runners.grouping import Group
 from magus_engines.runners.padding import pad
-from magus_engines.runners.step import Step
 from magus_engines.utils.transfer import to_device
 
 _FORK = 4  # where the siblings leave the trunk

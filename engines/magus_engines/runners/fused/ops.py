@@ -1,10 +1,11 @@
-"""The layers of `graphs.decoder.Decoder`, with the fused kernels between their products."""
+"""A block's operations as Triton kernels. None of them waits for the device."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from magus_engines.layers.decoder import Block, Decoder
+from magus_engines.layers.decoder import Decoder
+from magus_engines.layers.weight_loader import RMSNorm
 from magus_engines.runners.fused.step_tensors import StepTensors
 from magus_kernels.attention import attend
 from magus_kernels.norm import add_rms_norm
@@ -12,35 +13,36 @@ from magus_kernels.rotary import rotate_and_store
 from magus_kernels.swiglu import swiglu
 
 
-def run_layers(
-    model: Decoder,
-    pool: Sequence[Tensor],
-    embeddings: Tensor,
-    batch: StepTensors,
-    attended: Tensor,
-    attend_rest: Callable[[int, Tensor], None],
-) -> Tensor:
-    """Writes the tokens' KV into the pool, and returns what the head reads. It waits for nothing.
+class FusedOps:
+    """Each layer's attention goes into `attended`, (tokens, heads, head_size).
 
-    Each layer's attention goes into `attended`, (tokens, heads, head_size). The rows that
-    `batch.work` leaves out are for `attend_rest` to fill, which gets the layer and its queries.
+    The rows that `batch.work` leaves out are for `attend_rest`, which gets a layer and its queries.
     """
-    config = model.config
-    cos, sin = model.rotary(batch.positions)
-    x, residual = embeddings, None
-    for layer, block in enumerate(model.blocks):
-        assert isinstance(block, Block)
-        keys, values = pool[2 * layer], pool[2 * layer + 1]
-        x, residual = add_rms_norm(x, residual, block.attention_norm.weight, config.norm_eps)
-        qkv = block.qkv(x).unflatten(1, (-1, config.head_size))
-        rotate_and_store(qkv, cos, sin, batch.new_slots, keys, values)
 
-        queries = qkv[:, : config.num_heads]
+    def __init__(
+        self,
+        model: Decoder,
+        pool: Sequence[Tensor],
+        batch: StepTensors,
+        attended: Tensor,
+        attend_rest: Callable[[int, Tensor], None],
+    ) -> None:
+        self._config, self._pool, self._batch = model.config, pool, batch
+        self._attended, self._attend_rest = attended, attend_rest
+        self._cos, self._sin = model.rotary(batch.positions)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
+        return add_rms_norm(x, residual, norm.weight, norm.eps)
+
+    def attend(self, layer: int, qkv: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        batch, (keys, values) = self._batch, self._pool[2 * layer : 2 * layer + 2]
+        qkv = qkv.unflatten(1, (-1, self._config.head_size))
+        rotate_and_store(qkv, self._cos, self._sin, batch.new_slots, keys, values)
+        queries = qkv[:, : self._config.num_heads]
         if len(batch.work.items):
-            attend(queries, keys, values, batch.work, attended)
-        attend_rest(layer, queries)
-        x = block.attention_out(attended.flatten(1))
+            attend(queries, keys, values, batch.work, self._attended)
+        self._attend_rest(layer, queries)
+        return self._attended.flatten(1), residual
 
-        x, residual = add_rms_norm(x, residual, block.mlp_norm.weight, config.norm_eps)
-        x = block.down(swiglu(block.gate_up(x)))
-    return add_rms_norm(x, residual, model.norm.weight, config.norm_eps)[0]
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return swiglu(gate_up)

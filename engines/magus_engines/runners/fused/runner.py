@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from magus_engines.layers.decoder import Decoder
+from magus_engines.layers.step import Step
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.runners.base import DecoderEngine
 from magus_engines.runners.cuda_graphs import CapturedGraphs, GraphPool
-from magus_engines.runners.fused.ops import run_layers
+from magus_engines.runners.fused.ops import FusedOps
 from magus_engines.runners.fused.step_tensors import Layout, StepTensors
-from magus_engines.runners.step import Step
 from magus_kernels.attention_plan import Tiling, plan_work
 from magus_kernels.attention_prefill import attend_causally
 
@@ -84,8 +84,8 @@ class FusedDecoder(DecoderEngine):
                     self._queries[:size] = queries
                     cut()
 
-            x, attended = self._embeddings[:size], self._attended[:size]
-            hidden = run_layers(self.module, self._layer_pools, x, batch, attended, hand_over)
+            ops = FusedOps(self.module, self._layer_pools, batch, self._attended[:size], hand_over)
+            hidden = self.module.hidden_states(x := self._embeddings[:size], ops)
             return x.copy_(hidden)  # or each size would hold on to a result of its own
 
         return _Bucket(layout, batch, graphs.record(work))
@@ -134,7 +134,8 @@ class FusedDecoder(DecoderEngine):
         def flash(layer: int, queries: Tensor) -> None:
             self._flash(prefills, layer, queries, attended)
 
-        return run_layers(self.module, self._layer_pools, embeddings, batch, attended, flash)
+        ops = FusedOps(self.module, self._layer_pools, batch, attended, flash)
+        return self.module.hidden_states(embeddings, ops)
 
     def _flash(self, prefills: list[_Prefill], layer: int, queries: Tensor, out: Tensor) -> None:
         for rows, path in prefills:

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from magus_engines.runners.step import NO_SLOT, Step
+from magus_engines.layers.step import NO_SLOT, Step
 from magus_engines.utils.transfer import staging_words
-from magus_kernels.attention import ITEM_HEADER, Array, Work
-from magus_kernels.attention_plan import Tiling
+from magus_kernels.attention_plan import ITEM_HEADER, Array, Tiling, Work
 
 # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 _ALIGNMENT_WORDS = 4

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from magus_engines.errors import InputError
-from magus_engines.layers.config import OmniConfig
+from magus_engines.layers.step import Indices
+from magus_engines.models.qwen2_5_omni import QwenOmni
 from magus_engines.models.qwen2_5_omni.audio import num_audio_tokens, pad_chunks
 from magus_engines.models.qwen2_5_omni.vision import patch_layout
+from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_engines.runners.step import Indices
 from magus_engines.utils.transfer import to_device
-from magus_engines.weights.checkpoint import Checkpoint
 from magus_runtime.media import Picture
 from magus_runtime.media.clips import Sound, Video
 from magus_runtime.media.layout import grid
@@ -41,7 +41,9 @@ class _Track(NamedTuple):
 
 
 class OmniProcessor:
-    def __init__(self, checkpoint: Checkpoint, config: OmniConfig, image_tokens: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, config: QwenOmni, _: object, image_tokens: int
+    ) -> None:
         self._config = config
         self._token_px = config.vision.patch_px * config.vision.merge
         self._settings = images = stock_settings(checkpoint, "image_processor")

@@ -1,18 +1,16 @@
 """SmolVLM: a picture becomes square tiles and the tokens that frame them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from magus_engines.errors import InputError
-from magus_engines.layers.config import VisionConfig
+from magus_engines.models.registry import Checkpoint
+from magus_engines.models.smolvlm import SmolVLM
 from magus_engines.placement import Placement
-from magus_engines.weights.checkpoint import Checkpoint
-from magus_runtime.llm.messages import ChatTokenizer
 from magus_runtime.media import Picture
 from magus_runtime.multimodal.pieces import Media, Piece, Span
 from magus_runtime.multimodal.processors.base import Source, normalise, resize, stock_settings
@@ -27,17 +25,16 @@ class SmolVLMProcessor:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        config: VisionConfig,
-        tokenizer: ChatTokenizer,
+        config: SmolVLM,
+        encode_markup: Callable[[str], list[int]],
         image_tokens: int,
     ) -> None:
-        self._name, self._config, self._tokenizer = checkpoint.name, config, tokenizer
+        self._config, self._encode_markup = config.vision, encode_markup
         self._image_tokens = image_tokens
         self._settings = stock_settings(checkpoint, "image_processor")
 
     def prepare(self, source: Source, max_tokens: int) -> Media:
-        if not isinstance(source, Picture):
-            raise InputError(f"model {self._name} takes no sound or video; use Qwen2.5-Omni")
+        assert isinstance(source, Picture)
         return self._media(source, min(max_tokens, self._image_tokens))
 
     def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[tuple[Media, Picture]]:
@@ -54,11 +51,11 @@ class SmolVLMProcessor:
         tokens: list[int] = []
         spans = []
         for label, tile in self._cut(source, tiles_per_side):
-            tokens += self._tokenizer.encode_markup(label)
+            tokens += self._encode_markup(label)
             piece = Piece.of("vision", tile[0], config.tokens_per_tile)
             spans.append(Span(piece, len(tokens), len(tokens) + piece.num_tokens))
             tokens += [config.image_token] * piece.num_tokens
-        tokens += self._tokenizer.encode_markup(_FRAME_TOKEN)
+        tokens += self._encode_markup(_FRAME_TOKEN)
         positions = np.arange(len(tokens), dtype=np.int32)[None]
         return Media(
             "image", config.image_token, tokens, spans, positions, len(tokens), reduction=reduction

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,3 +23,11 @@ class Step:
     lengths: Sequence[int]  # of the chunks, in tokens
     new_slots: Indices  # (tokens,): each token's own slot, or NO_SLOT if that has its KV already
     logit_rows: Indices  # the tokens whose logits are wanted, ascending
+
+
+class Group(NamedTuple):
+    """Siblings that attend together, so that the prefix they share is read once."""
+
+    rows: Indices  # its tokens in the step
+    slots: Indices  # the slots that any of them sees
+    mask: NDArray[np.bool_]  # (rows, slots + rows): who sees what
