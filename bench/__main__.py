@@ -40,7 +40,7 @@ from bench.peers import races
 from bench.reference import Reference
 from bench.serving import launch, soak, speed, stalls
 from magus.api import Magus
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_engines.models.registry import Checkpoint
 

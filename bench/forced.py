@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from magus_engines.layers.step import Step
-from magus_runtime.llm.calls import Call, Pick, RequestUsage
+from magus_runtime.core.call import Call, EncodedPrompt, RequestUsage
+from magus_runtime.core.sampling import Pick
 from magus_runtime.llm.local import LocalModel
-from magus_runtime.llm.messages import EncodedPrompt, Message, Prompt
+from magus_runtime.llm.messages import Message, Prompt
 from magus_runtime.media import Picture, open_media
 
 

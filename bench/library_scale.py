@@ -11,9 +11,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from magus.cli import find
+from magus.cli.find import find_ranges
+from magus.cli.index import index_files
 from magus.pipeline.sidecars import subtitles_beside
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.media import save_media
@@ -43,11 +44,11 @@ def measure(scratch: Path) -> dict[str, Any]:
         with patch.object(Embedder, "embed_frames", embed):
             groups_s = [
                 _seconds(
-                    find.index, service, list(map(str, paths[first : first + _GROUP])), {}, len
+                    index_files, service, list(map(str, paths[first : first + _GROUP])), {}, len
                 )
                 for first in range(0, _NUM_VIDEOS, _GROUP)
             ]
-        finds_s = [_seconds(find.find, service, "a red kite", [str(folder)], 5) for _ in range(5)]
+        finds_s = [_seconds(find_ranges, service, "a red kite", [str(folder)], 5) for _ in range(5)]
 
     alone_s = _seconds(lambda: list(map(subtitles_beside, paths[:100])))
     for number in range(_NUM_NEIGHBOURS - _NUM_VIDEOS):

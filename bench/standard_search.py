@@ -15,6 +15,7 @@ from torch import Tensor
 from bench.reference import Reference
 from bench.report import seconds
 from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS, QUESTION, WORKLOADS
+from magus.pipeline.request import AskRequest, RequestHooks
 from magus.result import Result
 from magus.service import Service
 from magus_runtime.llm.calls import Choice, Generation
@@ -47,11 +48,10 @@ class _Recorder(ModelSession):
 def search(
     service: Service, photo: Path, workload: str = "search"
 ) -> tuple[Result, list[Recorded]]:
-    job = service.prepare(
-        QUESTION, photo, None, service.settings(WORKLOADS[workload].options or {})
-    )
-    job.request = recorder = _Recorder(job.model)
-    recorder.calls, recorder.ignores_end = [], True
+    request = AskRequest(QUESTION, service.settings(WORKLOADS[workload].options or {}), [photo])
+    recorder = _Recorder(service.model(), ignore_eos=True)
+    recorder.calls = []
+    job = service.prepare(request, RequestHooks(new_session=lambda *_: recorder))
     return asyncio.run(job.run()), recorder.calls
 
 

@@ -6,11 +6,12 @@ from typing import Self, Unpack
 
 from magus.agents.reasoning.actions import ToolFunction
 from magus.pipeline.outputs import Outputs
-from magus.profile import SearchOptions, load_profile
+from magus.pipeline.request import AskRequest, as_paths
+from magus.profile import SearchOptions
+from magus.profiles import load_profile
 from magus.result import Result
 from magus.service import Service
-from magus.tasks import run_blocking
-from magus_runtime.concurrency import in_thread
+from magus_runtime.concurrency import run_blocking
 from magus_runtime.media import MediaPath
 
 
@@ -43,10 +44,8 @@ class Magus:
 
         Generated files go into the folder `out`, by default the current one.
         """
-        settings, outputs = self._service.settings(options), Outputs(out, trace)
-        return run_blocking(
-            self._service.prepare(question, media, choices, settings, outputs).run()
-        )
+        request = self._request(question, media, choices, Outputs(out, trace), options)
+        return run_blocking(self._service.prepare(request).run())
 
     async def ask_async(
         self,
@@ -59,10 +58,8 @@ class Magus:
         **options: Unpack[SearchOptions],
     ) -> Result:
         """`ask` as a coroutine. Cancelling it stops the search and frees its memory."""
-        settings, outputs = self._service.settings(options), Outputs(out, trace)
-        prepare = self._service.prepare
-        job = await in_thread(prepare, question, media, choices, settings, outputs)
-        return await job.run()
+        request = self._request(question, media, choices, Outputs(out, trace), options)
+        return await self._service.ask(request)
 
     def add_action(
         self, name: str, skill: str, function: ToolFunction, *, modality: str | None = None
@@ -82,3 +79,13 @@ class Magus:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _request(
+        self,
+        text: str,
+        media: object,
+        choices: Sequence[str] | None,
+        outputs: Outputs,
+        options: SearchOptions,
+    ) -> AskRequest:
+        return AskRequest(text, self._service.settings(options), as_paths(media), choices, outputs)

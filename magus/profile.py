@@ -1,22 +1,21 @@
-"""Profiles: TOML files that name the models, how they run, and how the search behaves."""
+"""The settings of a profile: which models run, how, and how the search behaves."""
 
-import os
-import tomllib
 from collections.abc import Mapping
-from importlib.resources import files
-from os.path import expanduser
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl, model_validator
 
-from magus.bundle.manifest import MANIFEST_FILE, PROFILE_FILE, Manifest
-from magus.validation import read_text, unknown, validate
+from magus.validation import unknown, validate
 from magus_engines.errors import InputError
-from magus_runtime.llm.client import Role
+
+# The agents, each of which a profile can give to a remote model.
+Role = Literal[
+    "planner", "perceiver", "speaker",  # cognition
+    "answer", "expert", "selector", "prompter", "judger", "scorer",  # the searches
+    "planning", "grounding", "perception", "caption", "reflection",  # Symphony
+]  # fmt: skip
 
 FORMAT = 1
-_SHIPPED = ["small", "paper", "paper-12gb"]
 # The section and key that name each model.
 MODEL_KEYS = {
     "main": ("model", "name"),
@@ -252,70 +251,3 @@ class Profile(_Section):
         for name in options.keys() - SearchOptions.__annotations__.keys():
             raise InputError(unknown("option", name, list(SearchOptions.__annotations__)))
         return self.search.replaced({**options, "generation_threshold": options.get("threshold")})
-
-
-def load_profile(
-    name: str | os.PathLike[str], backend: str | None = None, device: str | None = None
-) -> Profile:
-    """A shipped profile, a bundle's, or a file laid over the one that it extends."""
-    if name in _SHIPPED:
-        data = _shipped(name)
-    elif (path := Path(expanduser(name))).is_dir():
-        data = _from_bundle(path)
-    elif path.name == PROFILE_FILE and path.with_name(MANIFEST_FILE).exists():
-        data = _from_bundle(path.parent)
-    else:
-        data = _from_file(path)
-    profile = validate(Profile, data, f"profile {name}: ", strict=True)
-    model = profile.model.replaced({"backend": backend, "device": device})
-    return profile.model_copy(update={"model": model})
-
-
-def _shipped(name: object) -> dict[str, Any]:
-    data = tomllib.loads((files("magus") / "profiles" / f"{name}.toml").read_text("utf-8"))
-    return _changed(_shipped(base), data) if (base := data.pop("extends", None)) else data
-
-
-def _changed(data: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    for key, value in changes.items():
-        is_section = isinstance(value, dict) and isinstance(data.get(key), dict)
-        data[key] = data[key] | value if is_section else value
-    return data
-
-
-def _from_bundle(folder: Path) -> dict[str, Any]:
-    Manifest.read(folder).verify(folder)
-    folder = folder.resolve()
-    data = _from_file(folder / PROFILE_FILE)
-    for section, key in MODEL_KEYS.values():  # also those that were left out
-        data[section][key] = str(folder / data[section][key])
-    return data | {"bundle": str(folder)}
-
-
-def _from_file(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        raise InputError(
-            f"profile {str(path)!r} is neither a file nor a shipped profile; "
-            f"give the path of a TOML file or a bundle, or one of: {', '.join(_SHIPPED)}"
-        )
-    try:
-        changes = tomllib.loads(read_text(path, "profile"))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"profile {path} is not valid TOML: {error}; correct it there") from None
-    if isinstance(version := changes.get("format"), int) and version > FORMAT:
-        raise InputError(f"profile {path} has format {version}, newer than {FORMAT}; upgrade magus")
-    if "bundle" in changes:
-        raise InputError(f"profile {path}: unknown key 'bundle'; did you mean 'extends'?")
-    if (base := str(changes.pop("extends", "small"))) in _SHIPPED:
-        data = _shipped(base)
-    elif base and (folder := path.parent / expanduser(base)).is_dir():
-        data = _from_bundle(folder)
-    else:
-        raise InputError(f"profile {path} extends an {unknown('profile', base, _SHIPPED)}")
-
-    data = _changed(data, changes)
-    for section, key in MODEL_KEYS.values():  # a folder beside the profile is found from anywhere
-        name = data[section][key] if isinstance(data[section], dict) else None
-        if name and isinstance(name, str) and (found := path.parent / expanduser(name)).is_dir():
-            data[section][key] = str(found.absolute())
-    return data

@@ -1,24 +1,23 @@
 """From a request and its files to a `Job`. The API, commands and benchmarks share it."""
 
 import math
-import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from magus.agents import cognition
 from magus.agents.action_registry import ActionRegistry
-from magus.agents.job import Job, Order
+from magus.agents.job import Job
 from magus.agents.symphony import Symphony
 from magus.bundle.manifest import Manifest
 from magus.pipeline.documents import DocumentReader
 from magus.pipeline.inputs import (
+    InputMessage,
     PictureDetail,
-    Turn,
     files_of,
     messages_of,
     perceive,
@@ -26,15 +25,15 @@ from magus.pipeline.inputs import (
     step_inputs_of,
 )
 from magus.pipeline.media_generator import MediaGenerator
-from magus.pipeline.outputs import Outputs
 from magus.pipeline.perception import Perception, ReadingLimits
 from magus.pipeline.question import Question
 from magus.pipeline.recording import InputRecording, with_subtitles
+from magus.pipeline.request import NO_HOOKS, AskRequest, RequestHooks
 from magus.pipeline.trace import RequestTrace
 from magus.pipeline.transcript import SubtitleCache
 from magus.pipeline.typed_choices import split_choices
 from magus.profile import Profile, RuntimeSettings, SearchOptions, SearchSettings
-from magus.tasks import run_blocking
+from magus.result import Result
 from magus_engines.diffusion.recipe import Recipe
 from magus_engines.errors import InputError, MagusError
 from magus_engines.models.registry import Checkpoint
@@ -47,12 +46,12 @@ from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.ocr import TextRecognizer
 from magus_runtime.auxiliary.sound import Clap
 from magus_runtime.auxiliary.speech.whisper import Whisper, language_code
+from magus_runtime.concurrency import in_thread, run_blocking
 from magus_runtime.core.memory_budget import GIB, MemoryBudget, model_bytes
 from magus_runtime.core.priority import PriorityGate
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.store import IndexStore
-from magus_runtime.llm.client import Role
 from magus_runtime.llm.local import LocalModel, ModelOptions
 from magus_runtime.llm.messages import Prompt
 from magus_runtime.media import Document, MediaPath, media_kind, open_media
@@ -127,79 +126,67 @@ class Service:
             self._models = None
 
     def settings(self, options: SearchOptions) -> SearchSettings:
-        settings = self.profile.search_with(options)
-        self.registry.require(settings.actions)
-        if settings.encoding is not None:
-            checked_encoding(settings.encoding)
-        if settings.language is not None:
-            return settings.replaced({"language": language_code(settings.language)})
-        return settings
+        return self._checked(self.profile.search_with(options))
 
-    def prepare(
-        self,
-        text: str,
-        media: MediaPath | Sequence[MediaPath] | None,
-        choices: Sequence[str] | None,
-        settings: SearchSettings,
-        outputs: Outputs | None = None,
-        history: Sequence[Turn] = (),
-        labels: Sequence[str] = (),
-        is_conversation: bool = False,
-    ) -> Job:
+    async def ask(self, request: AskRequest, hooks: RequestHooks = NO_HOOKS) -> Result:
+        return await (await in_thread(self.prepare, request, hooks)).run()
+
+    def prepare(self, request: AskRequest, hooks: RequestHooks = NO_HOOKS) -> Job:
         """The blocking part of a request. Its faults are found before a download or a build."""
+        settings, text, choices = self._checked(request.settings), request.text, request.choices
         Question.parse(text, choices)
         is_question = settings.task in ("auto", "answer", "long-video")
         if is_question and not choices:
             text, choices = split_choices(text)
         if choices and not is_question:
             raise InputError(f"the task {settings.task} takes no choices; leave out one of them")
-        paths: list[MediaPath] = [*files_of(history), *_as_paths(media)]
+        request = replace(request, text=text, settings=settings, choices=choices or None)
+        paths = [*files_of(request.history), *request.media]
         kinds = self._kinds(paths)
         if settings.task == "long-video" and not set(kinds) - {"image", "document"}:
             raise InputError("the task long-video needs a video, a sound or subtitles; give one")
-        trace = RequestTrace()
-        over_s = self.profile.long_over_s(settings.task)
-        with trace.timing("reading"):
-            recordings = self.open_recordings(paths, kinds, settings, over_s, trace)
-        infers_yes_no = bool(paths) and not is_conversation
-        order = Order(text, list(choices or ()) or None, kinds, outputs or Outputs(), infers_yes_no)
 
+        trace = RequestTrace(lambda name, fields: hooks.on_event(name, fields, session))
+        with trace.timing("reading"):
+            over_s = self.profile.long_over_s(settings.task)
+            recordings = self.open_recordings(paths, kinds, settings, over_s, trace)
         with trace.paused():
             model, perception, synthesizer = self.models(self._sure_needs(settings, recordings))
             trace.warn(*model.warnings)
             if settings.task == "auto" and not self._can_plan and "planner" not in model.remotes:
                 run_blocking(cognition.warm_up(model.session()))
                 self._can_plan = True
+        if request.schema is not None:
+            model.constraints.json(request.schema)  # refused now, and not after the search
         detail: PictureDetail = "noted"
         if self.registry.takes_advice({"image"}, settings):
             detail = "tiled" if settings.detail == "high" else "plain"
         with trace.timing("reading"):
-            questions = [*questions_of(history), " ".join([text, *(choices or ())])]
-            reader = self._reader(trace)
-            perceived = perceive(paths, kinds, recordings, reader, questions, detail)
+            questions = [*questions_of(request.history), " ".join([text, *(choices or ())])]
+            perceived = perceive(paths, kinds, recordings, self._reader(trace), questions, detail)
         inputs = step_inputs_of(
-            list(map(Path, paths)), kinds, recordings, perceived, history, labels
+            paths, kinds, recordings, perceived, request.history, request.labels
         )
-        generator = MediaGenerator(synthesizer, perception, self.profile.runtime, trace)
-        symphony = None
+
+        session, symphony = hooks.new_session(model, request.ignore_eos), None
         if any(recording.is_long for recording in recordings):
             symphony = Symphony(model, perception, self.indexer, self.profile.long_video, trace)
-        return Job(model, generator, symphony, trace, self.registry, settings, order, inputs)
+        generator = MediaGenerator(synthesizer, perception, self.profile.runtime, trace)
+        kinds += request.assumed_kinds
+        return Job(
+            request, hooks, session, trace, inputs, kinds, self.registry, generator, symphony
+        )
 
     def prompt(
-        self,
-        turns: Sequence[Turn],
-        options: SearchOptions,
-        trace: RequestTrace,
-        is_tiled: bool = False,
+        self, turns: Sequence[InputMessage], settings: SearchSettings, trace: RequestTrace
     ) -> Prompt:
         """For the bare model, to which no recording is long. It blocks."""
         paths: list[MediaPath] = [*files_of(turns)]
         kinds = self._kinds(paths)
-        recordings = self.open_recordings(paths, kinds, self.settings(options), math.inf, trace)
+        recordings = self.open_recordings(paths, kinds, self._checked(settings), math.inf, trace)
         trace.warn(*self.model().warnings)
         questions, reader = questions_of(turns), self._reader(trace)
-        detail: PictureDetail = "tiled" if is_tiled else "plain"
+        detail: PictureDetail = "tiled" if settings.detail == "high" else "plain"
         percepts, _ = perceive(paths, kinds, recordings, reader, questions, detail)
         return Prompt(messages_of(turns, percepts))
 
@@ -239,6 +226,14 @@ class Service:
                 recording.find_subtitles(self._subtitles, settings.encoding, trace)
         return recordings
 
+    def _checked(self, settings: SearchSettings) -> SearchSettings:
+        self.registry.require(settings.actions)
+        if settings.encoding is not None:
+            checked_encoding(settings.encoding)
+        if settings.language is not None:
+            return settings.replaced({"language": language_code(settings.language)})
+        return settings
+
     def _reader(self, trace: RequestTrace) -> DocumentReader:
         def index(document: Document) -> AbstractContextManager[PageIndex]:
             return self.indexer.pages(document)
@@ -264,7 +259,7 @@ class Service:
         options = ModelOptions(**{field.name: given[field.name] for field in fields(ModelOptions)})
         sizes_bytes = needed_bytes(Checkpoint.outline(profile.model.name), self.placement, runtime)
         with ExitStack() as resources:
-            remotes: dict[Role, Any] = {}
+            remotes: dict[str, Any] = {}
             for name, keys in profile.remote.items():
                 from magus_runtime.llm.remote import Endpoint, RemoteModel  # a slow import
 
@@ -309,14 +304,3 @@ def needed_bytes(
     require_precision(checkpoint, placement.precision)
     sizes_bytes = model_bytes(checkpoint, placement, runtime.kv_pool_tokens, runtime.step_tokens)
     return sizes_bytes | {"encoder cache": runtime.encoder_cache_mib << 20}
-
-
-def _as_paths(media: object) -> list[MediaPath]:
-    if isinstance(media, Iterable) and not isinstance(media, str | bytes):
-        paths = list(media)
-    else:
-        paths = [] if media is None else [media]
-    for path in paths:
-        if not isinstance(path, str | os.PathLike):
-            raise InputError(f"media cannot be {type(path).__name__}; give the path of a file")
-    return [os.path.expanduser(path) for path in paths]

@@ -14,7 +14,7 @@ from PIL import Image
 
 from bench.reference import Reference
 from magus.cli.app import main
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_engines.placement import Placement
 from magus_kernels import dispatch

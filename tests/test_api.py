@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 import magus
+from magus.pipeline.request import AskRequest
 from tests.helpers.tiny import CONTEXT_TOKENS
 
 
@@ -123,7 +124,9 @@ def test_large_photos_are_decoded_one_at_a_time(service, photos, monkeypatch):
     monkeypatch.setattr("magus.service.open_media", open_media)
     with ThreadPoolExecutor(2) as threads:
         list(
-            threads.map(lambda p: loaded.prepare("Hi", p, None, loaded.profile.search), photos[:2])
+            threads.map(
+                lambda p: loaded.prepare(AskRequest("Hi", loaded.profile.search, [p])), photos[:2]
+            )
         )
     assert overlaps == []
 

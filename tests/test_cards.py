@@ -20,9 +20,9 @@ import torch
 import transformers
 
 from bench import random_omni
-from magus import InputError
-from magus import profile as profiles
+from magus import InputError, profiles
 from magus.bundle.export import export
+from magus.pipeline.request import AskRequest
 from magus.service import Service
 from magus_engines import placement
 from magus_engines.diffusion.recipe import Recipe
@@ -243,7 +243,7 @@ def test_a_model_with_no_room_is_refused_before_its_download(on_card, loaded, na
 def test_a_request_for_a_video_is_refused_before_any_download(on_card):
     service = on_card(*CARDS["12 GB"])
     with pytest.raises(InputError, match=r"Wan2\.1"):
-        service.prepare("a kite", None, None, service.settings({"task": "video"}))
+        service.prepare(AskRequest("a kite", service.settings({"task": "video"}), []))
 
 
 @pytest.mark.parametrize(

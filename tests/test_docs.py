@@ -13,7 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from magus import profile as profiles
+from magus import profiles
 from magus_runtime.media import save_media
 from magus_runtime.media.clips import Sound
 from tests.benchmark.test_benchmark import bench, quick_ceilings  # noqa: F401

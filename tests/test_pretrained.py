@@ -11,7 +11,7 @@ from bench.forced import forced_logits, user_prompt
 from bench.long_video import answers, videos
 from bench.reference import Reference
 from magus import Magus
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 from tests.helpers.tiny import PRETRAINED
 
@@ -51,7 +51,7 @@ def test_fp32_logits_and_confidence_match(load, stock, picture, backend):
     want = stock.logits(inputs, tokens)
     torch.testing.assert_close(forced_logits(model, prompt, tokens), want, atol=1e-3, rtol=0)
 
-    reply = asyncio.run(model.session().generate(prompt, 12, ignore_end=True))
+    reply = asyncio.run(model.session().generate(prompt, 12, ignore_eos=True))
     assert reply.tokens == tokens
     mean_probability = want.softmax(1)[range(12), tokens].mean().item()
     assert reply.confidence == pytest.approx(mean_probability, abs=1e-4)

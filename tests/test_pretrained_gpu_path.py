@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from magus.benchmark.workloads import QUESTION, STANDARD_SEARCH
-from magus.profile import load_profile
+from magus.pipeline.request import AskRequest
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_engines.models import smolvlm
 from magus_engines.runners.fused import runner
@@ -28,14 +29,14 @@ def standard_search(photo, device, precision):
     }
     with closing(Service(profile.model_copy(update=sections))) as service:
         settings = service.settings(STANDARD_SEARCH | {"advice_tokens": ADVICE_TOKENS})
-        job = service.prepare(QUESTION, photo, None, settings)
-        replies, generate = [], job.request.generate
+        job = service.prepare(AskRequest(QUESTION, settings, [photo]))
+        replies, generate = [], job.session.generate
 
         async def generate_and_keep(*arguments, **keywords):
             replies.append((reply := await generate(*arguments, **keywords)).text)
             return reply
 
-        job.request.generate = generate_and_keep
+        job.session.generate = generate_and_keep
         return asyncio.run(job.run()), sorted(replies), service.model().loop.executor.decoder
 
 

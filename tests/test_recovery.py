@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_kernels.native import instruction_sets
 from tests.helpers import videos
 

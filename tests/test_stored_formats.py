@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from magus.profile import load_profile
+from magus.profiles import load_profile
 
 
 @pytest.fixture

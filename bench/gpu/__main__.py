@@ -15,7 +15,7 @@ from bench.gpu.run import Figures, Model, Run
 from magus.benchmark.hardware import bandwidth_gb_s
 from magus.benchmark.meter import bytes_per_step
 from magus.doctor import tiny_search
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_engines.models.registry import Checkpoint
 from magus_kernels import dispatch

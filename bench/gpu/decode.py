@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from bench.report import seconds
+from magus_runtime.core.sampling import SamplingParams
 from magus_runtime.llm.local import LocalModel
 from magus_runtime.llm.messages import Message, Prompt
 
@@ -37,7 +38,9 @@ def branches(
     async def generate(num_tokens: int) -> None:
         # Sampled afresh, or a run would find the tokens of the one before it in the cache.
         request, seed = model.session(), next(seeds)
-        sample = partial(request.generate, temperature=1.0, top_p=top_p, seed=seed, ignore_end=True)
+        sample = partial(
+            request.generate, sampling=SamplingParams(1.0, top_p, seed), ignore_eos=True
+        )
         await asyncio.gather(*(sample(prompt, num_tokens) for prompt in prompts))
 
     return lambda num_tokens: asyncio.run(generate(num_tokens))

@@ -13,7 +13,7 @@ import torch
 from bench import random_gptq, random_omni, random_smolvlm
 from bench.gpu import decode
 from bench.report import seconds
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 
 Figures = Iterator[dict[str, Any]]

@@ -9,6 +9,7 @@ from statistics import mean, median
 from bench.gpu.run import Figures, Run
 from magus.benchmark.samples import fresh_picture
 from magus.benchmark.workloads import QUESTION, STANDARD_SEARCH
+from magus.pipeline.request import AskRequest
 from magus.result import COUNTS, Result
 from magus.service import Service
 
@@ -39,9 +40,5 @@ def measure(run: Run) -> Figures:
 async def _search_all(service: Service, photos: Sequence[Path]) -> list[Result]:
     settings = service.settings(STANDARD_SEARCH)
 
-    async def search(photo: Path) -> Result:
-        job = await asyncio.to_thread(service.prepare, QUESTION, photo, None, settings)
-        job.request.ignores_end = True
-        return await job.run()
-
-    return await asyncio.gather(*map(search, photos))
+    requests = (AskRequest(QUESTION, settings, [photo], ignore_eos=True) for photo in photos)
+    return await asyncio.gather(*map(service.ask, requests))

@@ -119,7 +119,7 @@ def _about_a_photo(model: LocalModel, size: list[int]) -> Prompt:
 
 
 def _reply_ms(model: LocalModel, prompt: Prompt, num_tokens: int) -> float:
-    reply = model.session().generate(prompt, num_tokens, ignore_end=True)
+    reply = model.session().generate(prompt, num_tokens, ignore_eos=True)
     return 1000 * seconds(asyncio.run, reply)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from bench import random_wan
 from bench.report import seconds
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_engines.diffusion import load
 from magus_engines.diffusion.recipe import Recipe, SampleBatch
 from magus_engines.diffusion.repository import Repository

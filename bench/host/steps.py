@@ -20,19 +20,21 @@ from torch import Tensor
 
 from bench.host import stubs
 from bench.report import seconds
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_engines.layers.step import Indices, Step
 from magus_engines.runners.fused.runner import FusedDecoder, graph_sizes
 from magus_engines.runners.fused.step_tensors import Layout
 from magus_kernels.attention_plan import MAX_TILE_SIZE, plan_work
 from magus_runtime.core import sampling
+from magus_runtime.core.call import EncodedPrompt, RequestUsage
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.priority import PriorityGate
+from magus_runtime.core.sampling import Pick, SamplingParams
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.core.step_loop import StepLoop
-from magus_runtime.llm.calls import GenerateCall, Pick, RequestUsage
+from magus_runtime.llm.calls import GenerateCall
 from magus_runtime.llm.constraints import Constraint
-from magus_runtime.llm.messages import ChatTokenizer, EncodedPrompt
+from magus_runtime.llm.messages import ChatTokenizer
 
 _RUNTIME = load_profile("paper").runtime
 _LONG_PREFIX = 16_384
@@ -131,7 +133,7 @@ def _step_ms(
     def call(i: int) -> GenerateCall:
         prompt = EncodedPrompt([1 + i % num_requests] * prefix + [100 + i])
         given = usages[i % num_requests], prompt, _TOKENIZER, runs + 20, Constraint()
-        return GenerateCall(*given, temperature=0.7, seed=i)
+        return GenerateCall(*given, SamplingParams(0.7, seed=i))
 
     async def generate() -> None:
         await asyncio.gather(*(loop.run(call(i)) for i in range(_CALLS)))

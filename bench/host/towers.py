@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from bench.host import stubs
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_engines.models.qwen2_5_omni.vision import omni_vision_spec, patch_layout
 from magus_engines.runners.bucketed_tower import BucketedTower
 

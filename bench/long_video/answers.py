@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, cast
 
 from bench.long_video.videos import Event, Spliced, iou
 from magus.agents.symphony.context import choose
-from magus.cli import find
+from magus.cli.find import find_ranges
+from magus.pipeline.request import AskRequest
 from magus.result import Result
 from magus.service import Service
 from magus_runtime.media import Perceivable, open_media
@@ -30,7 +31,7 @@ class Asked(NamedTuple):
 def finding(service: Service, videos: Sequence[Spliced]) -> dict[str, Any]:
     def ious(video: Spliced) -> Iterator[float]:
         for event in video.events:
-            (best,), _ = find.find(service, event["query"], [str(video.path)], top=1)
+            (best,), _ = find_ranges(service, event["query"], [str(video.path)], top=1)
             yield round(iou(best, event), 2)
 
     by_video = {video.path.stem: list(ious(video)) for video in videos}
@@ -104,8 +105,8 @@ def speech(service: Service, video: Spliced, labels: Sequence[dict[str, Any]]) -
 
 
 def ask(service: Service, video: Spliced, asked: Asked) -> Result:
-    job = service.prepare(asked.text, video.path, asked.choices, service.profile.search)
-    return asyncio.run(job.run())
+    request = AskRequest(asked.text, service.profile.search, [video.path], asked.choices)
+    return asyncio.run(service.ask(request))
 
 
 def has_evidence(result: Result, events: Sequence[Event]) -> bool:

@@ -87,5 +87,5 @@ async def decode_rate(model: LocalModel, branches: int, run: int) -> float:
         replace(user_prompt(model, prefix), reply_start=f"{branch}") for branch in range(branches)
     ]
     began_at = time.perf_counter()
-    await asyncio.gather(*(request.generate(prompt, _STEPS, ignore_end=True) for prompt in prompts))
+    await asyncio.gather(*(request.generate(prompt, _STEPS, ignore_eos=True) for prompt in prompts))
     return branches * _STEPS / (time.perf_counter() - began_at)

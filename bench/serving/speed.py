@@ -14,7 +14,7 @@ from magus.benchmark import endpoint
 from magus.benchmark.local import forget_indexes
 from magus.benchmark.traffic import Trial
 from magus.benchmark.workloads import WORKLOADS, BenchPlan, Load
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_engines.storage.cache import cache_dir
 from magus_runtime.llm.messages import Message, Prompt
 

@@ -1,47 +1,38 @@
 """One request from plan to reply: the paper's Cognition, then its Deliberation."""
 
 import asyncio
+import json
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 from magus.agents import cognition
 from magus.agents.action_registry import ActionRegistry
 from magus.agents.cognition import Plan
 from magus.agents.generation.prompt_writing import describe_goal
-from magus.agents.generation.search import Effort, GenerationSearch, Goal
+from magus.agents.generation.search import GenerationSearch, Goal
 from magus.agents.reasoning.answering import AnswerAgent
 from magus.agents.reasoning.default_search import DefaultSearch
 from magus.agents.reasoning.expert_search import ExpertSearch
+from magus.agents.replies import quoted
 from magus.agents.symphony import Symphony
 from magus.pipeline import trace_page
-from magus.pipeline.media_generator import Confirm, MediaGenerator
-from magus.pipeline.outputs import Outputs
+from magus.pipeline.media_generator import MediaGenerator
 from magus.pipeline.question import Question
 from magus.pipeline.recording import InputRecording
+from magus.pipeline.request import AskRequest, RequestHooks
 from magus.pipeline.step_inputs import SearchResult, StepInputs
 from magus.pipeline.trace import RequestTrace, current_step
 from magus.profile import SearchSettings
-from magus.result import Artifact, Evidence, Node, PlanStep, Result, Trace, Usage
-from magus.tasks import cancel_all
+from magus.result import Artifact, Evidence, Node, PlanStep, Result, Trace
 from magus_engines.errors import InputError, first_line
-from magus_runtime.concurrency import in_thread
-from magus_runtime.llm.local import LocalModel, ModelSession
+from magus_runtime.concurrency import cancel_all, in_thread
+from magus_runtime.llm.local import ModelSession
+from magus_runtime.llm.messages import Message, Prompt
 from magus_runtime.media import Picture
 from magus_runtime.media.layout import Box
 
-
-class Order(NamedTuple):
-    text: str
-    choices: list[str] | None
-    kinds: list[str]  # of its files
-    outputs: Outputs
-    infers_yes_no: bool = True  # whether "Is it red?" gets no more than a yes or a no
-
-    def question(self, text: str) -> Question:
-        return Question.parse(text, self.choices, self.infers_yes_no)
+_AS_JSON = "\nYour answer was: {}\nGive it as JSON that fits this schema: {}"
 
 
 class _Delivery(NamedTuple):
@@ -54,45 +45,31 @@ class _Delivery(NamedTuple):
         return self.searched.nodes[self.searched.best]
 
 
-def usage_of(request: ModelSession, trace: RequestTrace) -> Usage:
-    usage = request.usage
-    return Usage(
-        calls=usage.calls,
-        prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.cached_tokens,
-        generated_tokens=usage.generated_tokens,
-        seconds=trace.elapsed_s,
-        backends=request.backends | trace.backends,
-    )
-
-
-@dataclass
+@dataclass(frozen=True)
 class Job:
     """A request whose files are read and whose model is loaded."""
 
-    model: LocalModel
+    request: AskRequest
+    hooks: RequestHooks
+    session: ModelSession
+    trace: RequestTrace
+    inputs: StepInputs
+    kinds: list[str]  # of its files
+    registry: ActionRegistry
     generator: MediaGenerator
     symphony: Symphony | None  # if a recording is long
-    trace: RequestTrace
-    registry: ActionRegistry
-    settings: SearchSettings
-    order: Order
-    inputs: StepInputs
-    confirm: Confirm | None = None  # asked before a step passes a limit
-    on_saved: Callable[[Path], object] = lambda path: None
-    effort: Effort = "searched"
-    is_bare: bool = False  # the text is a generator's prompt and no request, so it gets no reply
-    streams: bool = False  # whether a reply that is final as it is written is announced in tokens
-    request: ModelSession = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.request = self.model.session()
+    @property
+    def settings(self) -> SearchSettings:
+        return self.request.settings
 
     async def run(self) -> Result:
         plan = await self._plan()
         self.trace.listener("plan", asdict(plan))
         deliveries = {} if self.settings.plan_only else await self._deliberate(plan.steps)
         text, confidence = await self._reply(plan, deliveries)
+        if self.request.schema is not None and not self.settings.plan_only:
+            text = await self._as_json(text, self.request.schema)
 
         nodes: list[Node] = []
         for step, (searched, _, _) in deliveries.items():
@@ -114,14 +91,14 @@ class Job:
             evidence=[e for delivery in deliveries.values() for e in delivery.searched.evidence],
             warnings=self.trace.warnings,
             trace=Trace(plan.intent, nodes, stops),
-            usage=usage_of(self.request, self.trace),
+            usage=self.trace.usage(self.session),
         )
-        if path := self.order.outputs.trace:
+        if path := self.request.outputs.trace:
             searches = {step: delivery.searched for step, delivery in deliveries.items()}
             try:
                 page = await asyncio.to_thread(
                     trace_page.render,
-                    *(self.order.text, result, searches, self.trace.spans, self.inputs),
+                    *(self.request.text, result, searches, self.trace.spans, self.inputs),
                 )
                 path.write_text(page, "utf-8")
             except OSError as error:  # no reason to lose the result
@@ -129,14 +106,14 @@ class Job:
         return result
 
     async def _plan(self) -> Plan:
-        text, choices, kinds = self.order.text, self.order.choices, self.order.kinds
+        text, choices, kinds = self.request.text, self.request.choices, self.kinds
         if (task := self.settings.task) in ("answer", "long-video"):
             return cognition.plain_plan(text, kinds)
         if task != "auto":
             return Plan(text, [PlanStep("generate", task, text, [])])
         with self.trace.timing("planning"):
             return await cognition.make_plan(
-                self.request,
+                self.session,
                 text,
                 kinds,
                 self.inputs.parts,
@@ -153,8 +130,10 @@ class Job:
         for index, step in enumerate(steps):  # first, so that no one waits to be asked
             if step.task == "generate":
                 try:
-                    self.order.outputs.require_folder()
-                    max_samples[index] = await self.generator.admit(step.modality, self.confirm)
+                    self.request.outputs.require_folder()
+                    max_samples[index] = await self.generator.admit(
+                        step.modality, self.hooks.confirm
+                    )
                 except Exception as error:
                     errors[index] = error
 
@@ -165,6 +144,7 @@ class Job:
         if (deadline_s := self.settings.deadline) is not None:
             expires_at = asyncio.get_running_loop().time() + deadline_s - self.trace.elapsed_s
         deliveries: dict[int, _Delivery] = {}
+        streams = self.request.streams and self.request.schema is None and len(steps) == 1
 
         async def carry_out(index: int, step: PlanStep) -> None:
             current_step.set(index)
@@ -177,9 +157,7 @@ class Job:
                 deliveries[index] = await (
                     self._generate(step, inputs, max_samples[index], expires_at)
                     if step.task == "generate"
-                    else self._understand(
-                        step, inputs, expires_at, self.streams and len(steps) == 1
-                    )
+                    else self._understand(step, inputs, expires_at, streams)
                 )
                 for evidence in deliveries[index].searched.evidence:
                     self.trace.announce("evidence", asdict(evidence))
@@ -198,7 +176,7 @@ class Job:
 
         for index, cause in sorted(errors.items()):
             is_answer = steps[index].task == "understand"
-            if not deliveries or (is_answer and self.order.choices):
+            if not deliveries or (is_answer and self.request.choices):
                 if isinstance(cause, InputError) and not is_answer and self.settings.task == "auto":
                     raise type(cause)(f"{cause} (for text alone, use the task answer)") from cause
                 raise cause
@@ -221,15 +199,15 @@ class Job:
     async def _understand(
         self, step: PlanStep, inputs: StepInputs, expires_at: float | None, streams: bool
     ) -> _Delivery:
-        question = self.order.question(step.instruction)
+        question = self._question(step.instruction)
         inputs = await self._glancing_at(inputs, [f for f in inputs.recordings if not f.is_indexed])
         if self.symphony and any(recording.is_indexed for recording in inputs.recordings):
             return _Delivery(
                 await self.symphony.answer(
-                    self.request,
+                    self.session,
                     self.settings,
                     step.instruction,
-                    self.order.choices,
+                    self.request.choices,
                     list(question.options.values()),
                     inputs,
                     expires_at,
@@ -237,7 +215,7 @@ class Job:
             )
         actions, warnings = self.registry.for_reasoning(inputs.kinds, self.settings)
         self.trace.warn(*warnings)
-        agent = AnswerAgent(self.request, self.trace, self.settings, question, inputs)
+        agent = AnswerAgent(self.session, self.trace, self.settings, question, inputs)
         if self.registry.takes_advice(inputs.kinds, self.settings):
             searched = await ExpertSearch(agent, self.generator, actions).run(expires_at)
         else:
@@ -273,33 +251,33 @@ class Job:
     ) -> _Delivery:
         modality, inputs = step.modality, await self._glancing_at(inputs, inputs.recordings)
         description = step.instruction
-        if not self.is_bare:
+        if not self.request.is_bare:
             with self.trace.timing(f"{modality}: prompts"):
                 description = await describe_goal(
-                    self.request.client("prompter"),
+                    self.session.client("prompter"),
                     modality,
                     step.instruction,
-                    self.order.text,
+                    self.request.text,
                     inputs.parts,
                     inputs.texts,
                 )
         reference = None if modality == "audio" else await inputs.reference()
-        goal = Goal(modality, description, reference, max_samples, self.effort)
+        goal = Goal(modality, description, reference, max_samples, self.request.effort)
         experts = self.registry.for_generation(modality, self.settings)
         search = GenerationSearch(
-            self.request, self.generator, self.trace, self.settings, goal, experts
+            self.session, self.generator, self.trace, self.settings, goal, experts
         )
         try:
             searched = await search.run(expires_at)
         except asyncio.CancelledError:
             if search.best_so_far:
-                self.on_saved(
-                    self.order.outputs.save(search.best_so_far.content.media, description)
+                self.hooks.on_saved(
+                    self.request.outputs.save(search.best_so_far.content.media, description)
                 )
             raise
         best = searched.nodes[searched.best]
-        path = self.order.outputs.save(searched.media[searched.best][0], description)
-        self.on_saved(path)
+        path = self.request.outputs.save(searched.media[searched.best][0], description)
+        self.hooks.on_saved(path)
         return _Delivery(
             searched, Artifact(modality, str(path), best.text, best.score), description
         )
@@ -314,17 +292,30 @@ class Job:
         for step, delivery in deliveries.items():
             if not delivery.artifact:
                 answer, confidence = delivery.best.text, delivery.best.score
-                is_closed = bool(self.order.question(plan.steps[step].instruction).options)
+                is_closed = bool(self._question(plan.steps[step].instruction).options)
                 if confidence is not None and confidence < (threshold := self.settings.threshold):
                     shown = math.floor(100 * confidence) / 100  # never up to the threshold
                     self.trace.warn(
                         f"the answer may be wrong: its confidence, {shown:.2f}, is below the "
                         f"threshold of {threshold:g}"
                     )
-        if is_closed or self.is_bare or not made:
+        if is_closed or self.request.is_bare or not made:
             return answer or "", confidence
         with self.trace.timing("speaking"):
             goals = {d.artifact.modality: d.goal for d in deliveries.values() if d.artifact}
-            speaker, max_tokens = self.request.client("speaker"), self.settings.advice_tokens
+            speaker, max_tokens = self.session.client("speaker"), self.settings.advice_tokens
             text = await cognition.speak(speaker, answer, goals, max_tokens, self.trace.warn)
         return text, confidence
+
+    async def _as_json(self, answer: str, schema: dict[str, Any]) -> str:
+        """The agents answer in words, so one more call gives their answer its form."""
+        asked = _AS_JSON.format(quoted(answer), json.dumps(schema, ensure_ascii=False))
+        message = Message("user", [*self.inputs.new_parts, self.request.text, asked])
+        prompt, max_tokens = Prompt([*self.inputs.history, message]), self.settings.answer_tokens
+        reply = await self.session.client("answer").generate(prompt, max_tokens, schema)
+        self.trace.is_cut_off = not reply.is_complete
+        return reply.text
+
+    def _question(self, text: str) -> Question:
+        infers_yes_no = bool(self.inputs.paths) and not self.request.is_conversation
+        return Question.parse(text, self.request.choices, infers_yes_no)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from magus.profile import SearchSettings
-from magus.tasks import cancel_all, together
 from magus_engines.storage.cache import digest_of
 from magus_runtime._core import BeamScheduler, Expansion
+from magus_runtime.concurrency import cancel_all, together
+from magus_runtime.core.sampling import SamplingParams
 
 C = TypeVar("C")
 
@@ -127,3 +128,7 @@ async def search(
 def seed_of(settings: SearchSettings, identity: list[str]) -> int:
     """From what a node is and not from when it ran, so that timing cannot change a sample."""
     return int(digest_of(settings.seed, identity), 16) % 2**63
+
+
+def sampling_of(settings: SearchSettings, identity: list[str]) -> SamplingParams:
+    return SamplingParams(settings.temperature, settings.top_p, seed_of(settings, identity))

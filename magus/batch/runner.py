@@ -8,21 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from magus.agents.job import Job
 from magus.batch.input import Row, RowId, read_rows
 from magus.batch.output import AnswerFile, OutputRow
 from magus.bundle.manifest import Manifest
 from magus.pipeline.documents import UNREAD_SCANS
 from magus.pipeline.outputs import Outputs
 from magus.pipeline.perception import OTHER_SOUND, UNHEARD
+from magus.pipeline.request import AskRequest, RequestHooks
 from magus.pipeline.sidecars import subtitles_beside
 from magus.profile import MODEL_KEYS, Profile, SearchSettings
 from magus.service import Service
-from magus.tasks import run_blocking, together
 from magus_engines.errors import InputError, first_line
 from magus_engines.storage.cache import digest_of, file_digest
 from magus_engines.utils.progress import progress_bar
-from magus_runtime.concurrency import in_thread
+from magus_runtime.concurrency import in_thread, run_blocking, together
 from magus_runtime.media import media_kind
 
 # Enough to fill the steps. More would only hold more photos, and lose more work to a kill.
@@ -161,18 +160,18 @@ class BatchRunner:
         return errors
 
     async def answer(self, row: Row) -> OutputRow:
-        job = await in_thread(self.prepare, row)
+        job = await in_thread(self.service.prepare, self.request(row), self.hooks(row))
         media_digest = await in_thread(self.media_digest, row)
         result = await job.run()
         result.warnings.extend(row.warnings)
         return result.to_dict() | {"row_digest": self.row_digest(row), "media_digest": media_digest}
 
-    def prepare(self, row: Row) -> Job:
-        """It blocks."""
+    def request(self, row: Row) -> AskRequest:
         fields, paths = row.parse()
-        return self.service.prepare(
-            fields.question, paths, fields.choices, self.search, self.outputs
-        )
+        return AskRequest(fields.question, self.search, paths, fields.choices, self.outputs)
+
+    def hooks(self, row: Row) -> RequestHooks:
+        return RequestHooks()
 
     def row_digest(self, row: Row) -> str:
         fields, _ = row.parse()

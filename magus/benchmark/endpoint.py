@@ -104,7 +104,7 @@ class EndpointTarget:
         """Has the bare model write exactly that many tokens."""
         body = {
             "model": "magus-base" if self.is_magus else self.model,
-            "messages": [chat_message(message.role, message.parts) for message in prompt.messages],
+            "messages": list(map(chat_message, prompt.messages)),
             "max_tokens": num_tokens,
             "ignore_eos": True,
             "temperature": 0,

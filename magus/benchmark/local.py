@@ -18,12 +18,12 @@ from magus.benchmark.meter import Meter
 from magus.benchmark.traffic import Figures, Trial, covered_s
 from magus.benchmark.workloads import BenchPlan
 from magus.pipeline.outputs import Outputs
+from magus.pipeline.request import AskRequest, RequestHooks, as_paths
 from magus.profile import Profile, SearchOptions
 from magus.service import Service
-from magus.tasks import run_blocking
 from magus_engines.errors import InputError, MagusError
 from magus_engines.models.registry import Checkpoint
-from magus_runtime.concurrency import in_thread
+from magus_runtime.concurrency import in_thread, run_blocking
 from magus_runtime.core.memory_budget import GIB
 from magus_runtime.index.store import IndexStore, describe
 from magus_runtime.llm.calls import TokenCallback
@@ -64,10 +64,16 @@ class _Runtime:
 
     async def _search(self, trial: Trial, options: SearchOptions) -> None:
         service, workload = self._service, trial.workload
-        given = trial.text, trial.media, workload.choices, service.settings(options)
-        job = await in_thread(service.prepare, *given, self._outputs)
-        job.request.ignores_end = workload.needs_only_the_main_model
-        job.trace.listener = lambda name, _: trial.note_output() if name == "node" else None
+        request = AskRequest(
+            trial.text,
+            service.settings(options),
+            as_paths(trial.media),
+            workload.choices,
+            self._outputs,
+            ignore_eos=workload.needs_only_the_main_model,
+        )
+        hooks = RequestHooks(lambda name, *_: trial.note_output() if name == "node" else None)
+        job = await in_thread(service.prepare, request, hooks)
         trial.count(asdict((await job.run()).usage))
         if job.symphony:
             trial.stages_s["indexing"] = job.trace.paused_s
@@ -84,7 +90,7 @@ class _Runtime:
         if trial.tokens > (room := self._model.max_length - _PROMPT_ROOM_TOKENS):
             raise InputError(f"the KV pool and the context window allow --tokens {room} at most")
         reply = await request.generate(
-            prompt, trial.tokens, ignore_end=True, tap=TokenCallback(take)
+            prompt, trial.tokens, ignore_eos=True, on_token=TokenCallback(take)
         )
         traffic.require_length(len(reply.tokens), trial.tokens)
         trial.count(asdict(request.usage))

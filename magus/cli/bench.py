@@ -1,4 +1,4 @@
-"""The flags of `magus bench`, checked before any work."""
+"""`magus bench`. Its flags are checked before any work."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from magus.cli.flags import AsJson, Device, Profile
+from magus.cli.flags import AsJson, SharedFlags, shared_flags
 from magus.terminal import tell
 from magus_engines.errors import InputError
 
@@ -24,7 +24,9 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 Names = Annotated[list[str] | None, Option(metavar="NAME", help="As in a profile. Repeatable.")]
 
 
+@shared_flags("profile", "device")
 def bench(
+    shared: SharedFlags,
     workloads: Annotated[
         list[str] | None,
         Argument(
@@ -50,10 +52,8 @@ def bench(
     ablate: Annotated[bool, Option("--ablate", help="Also with each optimisation off.")] = False,
     plot: Annotated[str | None, Option(metavar="FILE", help="A PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
-    profile: Profile = "small",
     backend: Names = None,
     precision: Names = None,
-    device: Device = None,
     url: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure this OpenAI-compatible server.")
     ] = None,
@@ -61,7 +61,7 @@ def bench(
     api_key: Annotated[str | None, Option(metavar="KEY", help="Of that server.")] = None,
 ) -> None:
     """Measure latency, throughput and memory, here or on a server. Exits 1 if a request failed."""
-    if url is not None and (backend or precision or device or ablate):
+    if url is not None and (backend or precision or shared.given["device"] or ablate):
         raise InputError(
             "a server has its own --backend, --precision and --device, and cannot take --ablate; "
             "leave them out, or --url"
@@ -77,10 +77,9 @@ def bench(
     import torch
 
     from magus.benchmark import hardware, report, variants
-    from magus.profile import load_profile
-    from magus.tasks import run_blocking
+    from magus_runtime.concurrency import run_blocking
 
-    settings, where = load_profile(profile, device=device), torch.device("cpu")
+    settings, where = shared.profile(), torch.device("cpu")
     if url is None:
         compared = variants.combinations(settings, backend or [], precision or [])
         results, where = variants.measure(compared, plans, ablate), compared[0].placement.device

@@ -1,12 +1,18 @@
+"""`magus eval`."""
+
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from magus.cli import flags
+from magus.cli.flags import MODEL_FLAGS, SEARCH_FLAGS, AsJson, SharedFlags, shared_flags
 from magus.terminal import tell
+
+if TYPE_CHECKING:
+    pass
+
 
 _NAMES = (
     "mme, mmau, videoespresso; lvbench, longvideobench, video-mme, video-mme-subtitles, mlvu; "
@@ -14,8 +20,9 @@ _NAMES = (
 )
 
 
+@shared_flags(*MODEL_FLAGS, *(name for name in SEARCH_FLAGS if name != "plan_only"))
 def evaluate(
-    context: typer.Context,
+    shared: SharedFlags,
     benchmark: Annotated[str, Argument(metavar="BENCHMARK", help=_NAMES)],
     data: Annotated[Path, Option(metavar="DIR", help="Its folder, or its file of questions.")],
     out: Annotated[
@@ -31,34 +38,18 @@ def evaluate(
     sweep: Annotated[
         bool, Option("--sweep", help="Plot accuracy and cost against the threshold.")
     ] = False,
-    as_json: flags.AsJson = False,
-    profile: flags.Profile = "small",
-    backend: flags.Backend = None,
-    device: flags.Device = None,
-    seed: flags.Seed = None,
-    threshold: flags.Threshold = None,
-    beam: flags.Beam = None,
-    depth: flags.Depth = None,
-    expansion: flags.Expansion = None,
-    detail: flags.Detail = None,
-    actions: flags.Actions = None,
-    advice_tokens: flags.AdviceTokens = None,
-    deadline: flags.Deadline = None,
-    task: flags.Task = None,
-    encoding: flags.Encoding = None,
-    language: flags.Language = None,
+    as_json: AsJson = False,
 ) -> None:
     """Score a benchmark with and without its method. Exits 1 if any item could not be run."""
     from magus.evaluation import report, run
-    from magus.profile import load_profile
 
     out = out or Path("eval", benchmark.lower())
     figures = run.evaluate(
         benchmark,
         data,
         out,
-        load_profile(profile, backend, device),
-        flags.search_options(context),
+        shared.profile(),
+        shared.options,
         None if arms is None else arms.replace(",", " ").split(),
         limit,
         sweep,

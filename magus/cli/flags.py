@@ -1,70 +1,102 @@
 """The flags that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated, cast
+import gc
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
-import typer
 from typer import Option
 
 if TYPE_CHECKING:
-    from magus.profile import SearchOptions
+    from magus.profile import Profile, SearchOptions
+    from magus.service import Service
 
-Profile = Annotated[
-    str,
-    Option(metavar="NAME|FILE|BUNDLE", help="small, paper, paper-12gb, a TOML file or a bundle."),
-]
-Backend = Annotated[
-    str | None, Option(metavar="auto|native|torch|onnx|tensorrt", help="What runs the model.")
-]
-Device = Annotated[str | None, Option(metavar="auto|cpu|cuda[:N]", help="Where it runs.")]
 AsJson = Annotated[bool, Option("--json", help="Print everything, as JSON.")]
-Seed = Annotated[int | None, Option(help="For generated media, and for sampled text.")]
-Threshold = Annotated[
-    float | None, Option(help="Stop at this confidence: 0 gives the plain answer, 1 never stops.")
-]
-Beam = Annotated[int | None, Option(help="Nodes that grow in each round.")]
-Depth = Annotated[int | None, Option(help="Most rounds of growth.")]
-Expansion = Annotated[
-    str | None,
-    Option(
-        metavar="auto|selector|all",
-        help="Grow a node by one action, or by each. auto looks closer instead.",
+
+# Name -> type, metavar and help. One that is left out comes from the profile.
+_MODEL: dict[str, tuple[Any, str | None, str]] = {
+    "profile": (str, "NAME|FILE|BUNDLE", "small, paper, paper-12gb, a TOML file or a bundle."),
+    "backend": (str, "auto|native|torch|onnx|tensorrt", "What runs the model."),
+    "device": (str, "auto|cpu|cuda[:N]", "Where it runs."),
+}
+_SEARCH: dict[str, tuple[Any, str | None, str]] = {
+    "seed": (int, None, "For generated media, and for sampled text."),
+    "threshold": (float, None, "Stop at this confidence: 0 gives the plain answer, 1 never stops."),
+    "beam": (int, None, "Nodes that grow in each round."),
+    "depth": (int, None, "Most rounds of growth."),
+    "expansion": (
+        str,
+        "auto|selector|all",
+        "Grow a node by one action, or each. auto looks closer.",
     ),
-]
-Detail = Annotated[
-    str | None,
-    Option(metavar="auto|low|high", help="Whether to look closer at pictures. auto does at print."),
-]
-Actions = Annotated[
-    str | None, Option(metavar="A,B", help="The only actions that a search may take.")
-]
-AdviceTokens = Annotated[int | None, Option(help="Most tokens in an expert's advice.")]
-Deadline = Annotated[
-    float | None, Option(metavar="SECONDS", help="Then return the best answer so far.")
-]
-Task = Annotated[
-    str | None,
-    Option(
-        metavar="auto|answer|long-video|image|video|audio", help="Any but auto skips the planning."
+    "detail": (str, "auto|low|high", "Whether to look closer at pictures. auto does at print."),
+    "actions": (str, "A,B", "The only actions that a search may take."),
+    "advice_tokens": (int, None, "Most tokens in an expert's advice."),
+    "deadline": (float, "SECONDS", "Then return the best answer so far."),
+    "task": (str, "auto|answer|long-video|image|video|audio", "Any but auto skips the planning."),
+    "plan_only": (bool, None, "Print the plan, and do none of it."),
+    "encoding": (str, "NAME", "Of all subtitles with no byte-order mark, as in windows-1252."),
+    "language": (
+        str,
+        "CODE|NAME",
+        "That is spoken, as in de or German. By default it is detected.",
     ),
-]
-PlanOnly = Annotated[bool | None, Option("--plan-only", help="Print the plan, and do none of it.")]
-Encoding = Annotated[
-    str | None,
-    Option(metavar="NAME", help="Of all subtitles with no byte-order mark, as in windows-1252."),
-]
-Language = Annotated[
-    str | None,
-    Option(
-        metavar="CODE|NAME", help="That is spoken, as in de or German. By default it is detected."
-    ),
-]
+}
+MODEL_FLAGS, SEARCH_FLAGS = tuple(_MODEL), tuple(_SEARCH)
 
 
-def search_options(context: typer.Context) -> "SearchOptions":
-    """The command's flags that have the names of search options."""
-    from magus.profile import SearchOptions
+@dataclass(frozen=True)
+class SharedFlags:
+    given: dict[str, Any]
 
-    options = {name: context.params.get(name) for name in SearchOptions.__annotations__}
-    if (actions := options["actions"]) is not None:
-        options["actions"] = actions.replace(",", " ").split()
-    return cast(SearchOptions, options)
+    @property
+    def options(self) -> "SearchOptions":
+        options = {name: value for name, value in self.given.items() if name in _SEARCH}
+        if (actions := options.get("actions")) is not None:
+            options["actions"] = actions.replace(",", " ").split()
+        return cast("SearchOptions", options)
+
+    def profile(self) -> "Profile":
+        from magus.profiles import load_profile
+
+        return load_profile(self.given["profile"], *map(self.given.get, ("backend", "device")))
+
+    def service(self) -> "closing[Service]":
+        if "torch" not in sys.modules:
+            # The collector would walk torch's objects many times as they are made, and at exit.
+            gc.disable()
+            import_module("magus.service")
+            gc.freeze()
+            gc.enable()
+        from magus.service import Service
+
+        return closing(Service(self.profile()))
+
+
+def shared_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command these flags too. It gets them as its first argument, a `SharedFlags`."""
+
+    def parameter(name: str) -> inspect.Parameter:
+        kind, metavar, help_ = (_MODEL | _SEARCH)[name]
+        option = Option(f"--{name.replace('_', '-')}", metavar=metavar, help=help_)
+        default, annotation = "small" if name == "profile" else None, Annotated[kind | None, option]
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+        )
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def run(**given: Any) -> None:
+            command(SharedFlags({name: given.pop(name) for name in names}), **given)
+
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [*own, *map(parameter, names)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        return run
+
+    return decorate

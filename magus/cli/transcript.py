@@ -1,31 +1,80 @@
-"""A transcript as `magus transcript` prints it."""
+"""`magus transcript`."""
 
 import html
 import json
-from collections.abc import Sequence
+import os
+from typing import TYPE_CHECKING, Annotated
 
-from magus_runtime.media.clips import Cue, clock
+from typer import Argument, Option
+
+from magus.cli.flags import MODEL_FLAGS, SharedFlags, shared_flags
+from magus.terminal import tell
+from magus_engines.errors import InputError
+
+if TYPE_CHECKING:
+    from magus.profile import SearchOptions
+    from magus.service import Service
+    from magus_runtime.media.clips import Cue
 
 
-def as_text(cues: Sequence[Cue]) -> str:
+@shared_flags(*MODEL_FLAGS, "encoding", "language")
+def transcript(
+    shared: SharedFlags,
+    name: Annotated[str, Argument(metavar="FILE", help="A video, a sound or subtitles.")],
+    as_json: Annotated[
+        bool, Option("--json", help="Print a list of start_s, end_s, text.")
+    ] = False,
+    as_srt: Annotated[bool, Option("--srt", help="Print SubRip.")] = False,
+    as_vtt: Annotated[bool, Option("--vtt", help="Print WebVTT.")] = False,
+) -> None:
+    """Print the transcript that a question would use."""
+    if as_json + as_srt + as_vtt > 1:
+        raise InputError("give only one of --json, --srt and --vtt")
+    with shared.service() as service:
+        cues, warnings = _cues(service, os.path.expanduser(name), shared.options)
+    print((_json if as_json else _srt if as_srt else _vtt if as_vtt else _text)(cues), end="")
+    for warning in warnings:
+        tell(f"warning: {warning}")
+
+
+def _cues(service: "Service", path: str, options: "SearchOptions") -> "tuple[list[Cue], list[str]]":
+    from magus.pipeline.trace import RequestTrace
+    from magus_runtime.media import media_kind
+    from magus_runtime.media.files import unreadable
+
+    settings, trace = service.settings(options), RequestTrace()
+    if (kind := media_kind(path)) in ("image", "document"):
+        raise unreadable(path, f"its kind is {kind}; name a video, a sound or subtitles")
+    recording = service.open_recording(path, settings, trace)
+    recording.transcribe(service.indexer, trace)
+    trace.warn(*recording.source.warnings)
+    if not recording.cues:
+        lack = "no clear speech" if recording.source.has_audio else "no sound and no subtitles"
+        trace.warn(f"{path!r} has {lack}")
+    return recording.cues, trace.warnings
+
+
+def _text(cues: "list[Cue]") -> str:
+    from magus_runtime.media.clips import clock
+
     return "".join(f"{clock(cue.start_s)}  {' '.join(cue.text.split())}\n" for cue in cues)
 
 
-def as_json(cues: Sequence[Cue]) -> str:
+def _json(cues: "list[Cue]") -> str:
     return json.dumps([cue._asdict() for cue in cues], indent=2, ensure_ascii=False) + "\n"
 
 
-def as_srt(cues: Sequence[Cue]) -> str:
+def _srt(cues: "list[Cue]") -> str:
     blocks = (f"{number}\n{_times(cue, ',')}\n{cue.text}\n\n" for number, cue in enumerate(cues, 1))
     return "".join(blocks)
 
 
-def as_vtt(cues: Sequence[Cue]) -> str:
+def _vtt(cues: "list[Cue]") -> str:
     blocks = (f"\n{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n" for cue in cues)
     return "WEBVTT\n" + "".join(blocks)
 
 
-def _times(cue: Cue, decimal_mark: str) -> str:
+def _times(cue: "Cue", decimal_mark: str) -> str:
     def stamp(time_s: float) -> str:
         seconds, ms = divmod(round(1000 * time_s), 1000)
         return (

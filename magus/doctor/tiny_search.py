@@ -18,7 +18,8 @@ import numpy as np
 from magus.benchmark.samples import draw
 from magus.benchmark.workloads import QUESTION, STANDARD_SEARCH
 from magus.doctor import random_omni
-from magus.profile import load_profile
+from magus.pipeline.request import AskRequest, RequestHooks
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_engines.errors import MagusError
 from magus_engines.placement import Placement
@@ -73,17 +74,15 @@ def search(placement: Placement, model: Path, photo: Path, **switches: bool) -> 
     sections = {name: getattr(profile, name).replaced(keys) for name, keys in changes.items()}
     with closing(Service(profile.model_copy(update=sections))) as service:
         settings = service.settings(STANDARD_SEARCH | {"advice_tokens": _ADVICE_TOKENS})
-        job = service.prepare(QUESTION, photo, None, settings)
-        job.request = recorder = _Recorder(job.model)
-        asyncio.run(job.run())
+        recorder, request = _Recorder(service.model()), AskRequest(QUESTION, settings, [photo])
+        asyncio.run(service.ask(request, RequestHooks(new_session=lambda *_: recorder)))
     return recorder.calls
 
 
 class _Recorder(ModelSession):
     def __init__(self, model: LocalModel) -> None:
-        super().__init__(model)
+        super().__init__(model, ignore_eos=True)
         self.calls: Calls = {}
-        self.ignores_end = True
 
     async def generate(self, prompt: Prompt, *args: Any, **options: Any) -> Generation:
         reply = await super().generate(prompt, *args, **options)

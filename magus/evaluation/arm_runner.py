@@ -3,16 +3,16 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from magus.agents.generation.search import Effort
-from magus.agents.job import Job
 from magus.agents.search import seed_of
 from magus.batch.input import Row, RowId
 from magus.batch.output import AnswerFile, OutputRow
 from magus.batch.runner import BatchRunner, missed_input, settings_record
 from magus.evaluation.item import Item
+from magus.pipeline.request import AskRequest, Effort, RequestHooks
 from magus.profile import Profile
 from magus.result import COUNTS
 from magus.service import Service
@@ -20,6 +20,7 @@ from magus_engines.errors import MagusError
 from magus_engines.storage.cache import digest_of
 from magus_engines.utils.progress import progress_bar
 from magus_runtime.concurrency import in_thread
+from magus_runtime.llm.local import ModelSession
 from magus_runtime.media import media_kind, open_media
 
 Cost = dict[str, float]
@@ -108,7 +109,7 @@ class ArmRunner(BatchRunner):
         await in_thread(self.media_digest, row)
         media = self._items[row.id].media
         if await in_thread(self._has_long_recording, media):
-            job = await in_thread(super().prepare, row)
+            job = await in_thread(self.service.prepare, self.request(row))
             assert job.symphony
             started_at = time.perf_counter()
             await job.symphony.index(job.inputs.recordings)
@@ -143,20 +144,22 @@ class ArmRunner(BatchRunner):
         (path := self._folder / target).parent.mkdir(parents=True, exist_ok=True)
         return str(made.replace(path))
 
-    def prepare(self, row: Row) -> Job:
-        job, item = super().prepare(row), self._items[row.id]
-        job.order.kinds.extend(item.kinds)
-        if item.target:  # each sample has its own noise, which is the same in every arm
-            job.effort, job.is_bare = self._effort, True
-            job.settings = self.search.replaced({"seed": seed_of(self.search, [item.target])})
-        elif self.search.task == "answer" and not job.symphony:
-            costs = self._node_costs[row.id] = {}
+    def request(self, row: Row) -> AskRequest:
+        item = self._items[row.id]
+        request = replace(super().request(row), assumed_kinds=item.kinds)
+        if not item.target:
+            return request
+        # Each sample has its own noise, which is the same in every arm.
+        settings = self.search.replaced({"seed": seed_of(self.search, [item.target])})
+        return replace(request, settings=settings, effort=self._effort, is_bare=True)
 
-            def note_cost(event: str, fields: dict[str, Any]) -> None:
-                if event == "node":
-                    seconds = self._clock.read_s() - self._started_s[row.id]
-                    counts = {name: getattr(job.request.usage, name) for name in COUNTS}
-                    costs[fields["id"]] = {"seconds": seconds} | counts
+    def hooks(self, row: Row) -> RequestHooks:
+        def note_cost(event: str, fields: dict[str, Any], session: ModelSession) -> None:
+            if event == "node" and self.search.task == "answer":
+                seconds = self._clock.read_s() - self._started_s[row.id]
+                counts = {name: getattr(session.usage, name) for name in COUNTS}
+                self._node_costs.setdefault(row.id, {})[fields["id"]] = {
+                    "seconds": seconds
+                } | counts
 
-            job.trace.listener = note_cost
-        return job
+        return RequestHooks(note_cost)

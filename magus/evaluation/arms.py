@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from magus.agents.generation.search import Effort
+from magus.pipeline.request import Effort
 from magus.profile import Profile
 
 

@@ -31,17 +31,13 @@ _LARGE_SUBTITLE_BYTES = 2**20
 _NUM_EARLIER_TEXTS = 3  # of a conversation, in which a generator's "it" is looked for
 
 T = TypeVar("T")
+InputMessage = Message[str | Path]  # of text and files
 # A picture is shown once as it is, or noted for a closer look, or shown in tiles from the start.
 PictureDetail = Literal["plain", "noted", "tiled"]
 
 
-class Turn(NamedTuple):
-    role: Literal["system", "user", "assistant"]
-    parts: Sequence[str | Path]  # text and files
-
-
-def files_of(turns: Sequence[Turn]) -> list[Path]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, Path)]
+def files_of(messages: Sequence[InputMessage]) -> list[Path]:
+    return [part for message in messages for part in message.parts if isinstance(part, Path)]
 
 
 def probe(path: Path, profile: Profile) -> tuple[str, bool]:
@@ -59,9 +55,8 @@ def probe(path: Path, profile: Profile) -> tuple[str, bool]:
     return kind, getattr(source, "duration_s", 0) > profile.long_video.over_s
 
 
-def questions_of(turns: Sequence[Turn]) -> list[str]:
-    asked = (parts for role, parts in turns if role == "user")
-    return [" ".join(part for part in parts if isinstance(part, str)) for parts in asked]
+def questions_of(messages: Sequence[InputMessage]) -> list[str]:
+    return [message.text for message in messages if message.role == "user"]
 
 
 class Perceived(NamedTuple):
@@ -130,29 +125,31 @@ def _picture(path: MediaPath) -> Picture:
     return picture
 
 
-def messages_of(turns: Sequence[Turn], percepts: Mapping[Path, Percept]) -> list[Message]:
+def messages_of(
+    messages: Sequence[InputMessage], percepts: Mapping[Path, Percept]
+) -> list[Message]:
     def shown(part: str | Path) -> list[Part]:
         return [part] if isinstance(part, str) else percepts.get(part, Percept()).parts
 
-    return [Message(role, [p for part in parts for p in shown(part)]) for role, parts in turns]
+    return [m.with_parts([p for part in m.parts for p in shown(part)]) for m in messages]
 
 
 def step_inputs_of(
-    paths: Sequence[Path],
+    given: Sequence[MediaPath],
     kinds: Sequence[str],
     recordings: list[InputRecording],
     perceived: Perceived,
-    history: Sequence[Turn],
+    history: Sequence[InputMessage],
     labels: Sequence[str],
 ) -> StepInputs:
-    """The `paths` of the history come first. `labels` go before the request's own, one for each."""
-    num_earlier = len(files_of(history))
+    """The files of the history come first. `labels` go before the request's own, one for each."""
+    paths, num_earlier = list(map(Path, given)), len(files_of(history))
     pictures = [index for index, kind in enumerate(kinds) if kind == "image"]
     # The request's first picture, or else the conversation's last.
     start = [index for index in pictures if index >= num_earlier][:1] or pictures[-1:]
     percepts, pages = perceived
     picture = paths[start[0]] if start else None
-    inputs = StepInputs(list(paths), picture=picture, recordings=recordings, pages=pages)
+    inputs = StepInputs(paths, picture=picture, recordings=recordings, pages=pages)
     label_of = dict(enumerate(labels, num_earlier))
     for index, path in enumerate(paths):
         if percept := percepts.get(path):
@@ -160,6 +157,6 @@ def step_inputs_of(
             inputs = inputs.followed_by(StepInputs(kinds=percept.kinds, parts=parts))
         if index < num_earlier:
             inputs = replace(inputs, num_earlier_parts=len(inputs.parts))
-    said = [part for role, parts in history if role != "system" for part in parts]
+    said = [part for message in history if message.role != "system" for part in message.parts]
     texts = [text for text in said if isinstance(text, str)][-_NUM_EARLIER_TEXTS:]
     return replace(inputs, history=messages_of(history, percepts), texts=texts)

@@ -1,9 +1,10 @@
 """One request's use of the generators, within the profile's limits on downloads and time."""
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from magus.pipeline.perception import Percept, Perception
+from magus.pipeline.request import Confirm
 from magus.pipeline.trace import RequestTrace
 from magus.profile import RuntimeSettings
 from magus_engines.errors import InputError
@@ -12,8 +13,6 @@ from magus_runtime.concurrency import in_thread
 from magus_runtime.core.memory_budget import GIB
 from magus_runtime.media import Perceivable, Picture
 from magus_runtime.multimodal.processors.base import Source
-
-Confirm = Callable[[str], Awaitable[bool]]
 
 
 class MediaGenerator:

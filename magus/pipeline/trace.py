@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from magus.result import COUNTS, Usage
+from magus_runtime.llm.local import ModelSession
+
 EventListener = Callable[[str, dict[str, Any]], None]  # takes an event's name and its fields
 
 current_step = ContextVar("step", default=0)  # of the plan; each runs in a task of its own
@@ -19,18 +22,22 @@ class TimedStage(NamedTuple):
 
 
 class RequestTrace:
-    def __init__(self) -> None:
+    def __init__(self, listener: EventListener = lambda name, fields: None) -> None:
         self.warnings: list[str] = []
         self.backends: dict[str, str] = {}
         self.spans: list[TimedStage] = []
         self.is_cut_off = False  # an answer, by a limit on tokens
-        self.listener: EventListener = lambda name, fields: None
+        self.listener = listener
         self.paused_s = 0.0
         self._started_at = time.perf_counter()
 
     @property
     def elapsed_s(self) -> float:
         return time.perf_counter() - self._started_at - self.paused_s
+
+    def usage(self, session: ModelSession) -> Usage:
+        counts = {name: getattr(session.usage, name) for name in COUNTS}
+        return Usage(**counts, seconds=self.elapsed_s, backends=session.backends | self.backends)
 
     def warn(self, *warnings: str) -> None:
         self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))

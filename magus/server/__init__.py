@@ -1,1 +1,1 @@
-"""`magus serve`. A gateway speaks HTTP, and hands orders to a worker or to replicas of one."""
+"""`magus serve`. A gateway speaks HTTP, and hands requests to a worker or to replicas of one."""

@@ -55,12 +55,12 @@ class Cluster:
         self._handle = await asyncio.to_thread(self._deploy)
 
     async def run(
-        self, order: WorkerRequest, listener: EventListener, affinity: str
+        self, request: WorkerRequest, listener: EventListener, affinity: str
     ) -> dict[str, Any]:
-        """If a replica dies before the client has heard from it, another takes the order."""
+        """If a replica dies before the client has heard from it, another takes the request."""
         handle, has_spoken = self._handle.options(stream=True, multiplexed_model_id=affinity), False
         for _ in range(_ATTEMPTS):
-            events = handle.run.remote(order)
+            events = handle.run.remote(request)
             try:
                 async for name, fields in events:
                     if name == "reply":

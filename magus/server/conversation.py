@@ -5,20 +5,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from magus.pipeline.inputs import Turn, files_of
+from magus.pipeline.inputs import InputMessage, files_of
 from magus.server.attachments import Attachments
 from magus.server.errors import ApiError, refused
 from magus.server.schemas import ChatBody
+from magus_runtime.llm.messages import Message
 
 _WORDLESS = "Describe this, and answer anything that it asks."
 _OUR_LINK = re.compile(r"!?\[([\w ,.]{0,300})\]\(http[^()\s]{0,300}/v1/files/(file-\w+)/content\)")
 
 
-async def turns_of(body: ChatBody, attachments: Attachments) -> list[Turn]:
+async def turns_of(body: ChatBody, attachments: Attachments) -> list[InputMessage]:
     turns = []
     for i, message in enumerate(body.messages):
         parts: list[str | Path] = []
-        for j, part in enumerate(message.content):
+        for j, part in enumerate(message.parts):
             param = f"messages.{i}.content.{j}"
             if (source := part.source) is None:
                 follows_text = bool(parts) and isinstance(parts[-1], str)
@@ -27,19 +28,17 @@ async def turns_of(body: ChatBody, attachments: Attachments) -> list[Turn]:
                 raise refused(param, "only the user's messages can hold media")
             else:
                 parts.append(await attachments.add(source, param))
-        role = "system" if message.role == "developer" else message.role
-        turns.append(Turn(role, parts or [""]))
+        turns.append(message.with_parts(parts or [""]))
     if body.model == "magus":
         await _show_what_was_made(turns, attachments)
     return turns
 
 
-def request_of(turn: Turn) -> str:
-    text = " ".join(part for part in turn.parts if isinstance(part, str))
-    return _WORDLESS if files_of([turn]) and not text.strip() else text
+def request_of(turn: InputMessage) -> str:
+    return _WORDLESS if files_of([turn]) and not turn.text.strip() else turn.text
 
 
-def labels_of(turn: Turn) -> list[str]:
+def labels_of(turn: InputMessage) -> list[str]:
     """The text before each file. None if all the text is in one place, as a mere question."""
     runs = [""]
     for part in turn.parts:
@@ -56,15 +55,15 @@ def link_to(artifact: dict[str, Any]) -> str:
     return "!" * (artifact["modality"] == "image") + f"[{words}]({artifact['url']})"
 
 
-async def _show_what_was_made(turns: list[Turn], attachments: Attachments) -> None:
+async def _show_what_was_made(turns: list[InputMessage], attachments: Attachments) -> None:
     """After the last reply that links to its files, so that "now make it blue" has its "it"."""
-    for index, (role, parts) in reversed(list(enumerate(turns))):
-        if role == "assistant" and (links := _OUR_LINK.findall("".join(map(str, parts)))):
+    for index, turn in reversed(list(enumerate(turns))):
+        if turn.role == "assistant" and (links := _OUR_LINK.findall(turn.text)):
             shown: list[str | Path] = []
             for words, id_ in links[-3:]:  # a plan makes no more
                 with suppress(ApiError):  # it has expired
                     shown.append(await attachments.add(id_, "messages"))
                 shown.append(words)
-            said = [_OUR_LINK.sub("", str(part)).strip() for part in parts]
-            turns[index : index + 1] = Turn(role, said), Turn("user", shown)
+            said = [_OUR_LINK.sub("", str(part)).strip() for part in turn.parts]
+            turns[index : index + 1] = turn.with_parts(said), Message("user", shown)
             return

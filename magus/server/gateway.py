@@ -11,14 +11,15 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from magus.pipeline.perception import UNHEARD
+from magus.pipeline.request import AskRequest
 from magus.pipeline.trace import EventListener
 from magus.profile import Profile
 from magus.server.attachments import Attachments
 from magus.server.errors import ApiError, as_api_error, log
 from magus.server.metrics import Metrics
 from magus.server.uploads import About, Uploads
-from magus.server.worker_protocol import Backend, CompletionRequest, IndexRequest, Search
-from magus.tasks import cancel_all
+from magus.server.worker_protocol import Backend, CompletionRequest, IndexRequest
+from magus_runtime.concurrency import cancel_all
 
 _SWEEP_S, _RETRY_S = 60, 1
 
@@ -94,13 +95,13 @@ class Gateway:
     @asynccontextmanager
     async def turn(self, num_files: int) -> AsyncIterator["RequestScope"]:
         self.profile.runtime.require_few(num_files)
-        visit = RequestScope(self)
+        scope = RequestScope(self)
         async with AsyncExitStack() as stack:
             with self.metrics.queued.track_inprogress():
                 await stack.enter_async_context(self._turns)
             stack.enter_context(self.metrics.running.track_inprogress())
-            await stack.enter_async_context(visit.attachments)
-            yield visit
+            await stack.enter_async_context(scope.attachments)
+            yield scope
 
     def index_uploads(self, files: Sequence[About]) -> None:
         for about in files:
@@ -120,9 +121,9 @@ class Gateway:
         """It belongs to no request, so no disconnect ends it."""
         try:
             async with self._indexing_turns, Attachments(self.uploads, self.profile) as attachments:
-                order = IndexRequest(await attachments.add(id_, "file"))
+                work = IndexRequest(await attachments.add(id_, "file"))
                 try:
-                    reply = await self.backend.run(order, lambda *_: None, attachments.affinity)
+                    reply = await self.backend.run(work, lambda *_: None, attachments.affinity)
                     status, details = "processed", "; ".join(reply["warnings"])
                     is_retried = UNHEARD in details
                 except Exception as error:
@@ -153,11 +154,11 @@ class RequestScope:
         self.attachments = Attachments(gateway.uploads, gateway.profile)
 
     async def run(
-        self, order: CompletionRequest | Search, listener: EventListener
+        self, work: CompletionRequest | AskRequest, listener: EventListener
     ) -> dict[str, Any]:
         """Nothing that comes of it names a path on the server."""
         metrics, renamed = self._gateway.metrics, self.attachments.renamed
-        model, first_token_s = "magus" if isinstance(order, Search) else "magus-base", None
+        model, first_token_s = "magus" if isinstance(work, AskRequest) else "magus-base", None
 
         def listen(name: str, fields: dict[str, Any]) -> None:
             nonlocal first_token_s
@@ -166,7 +167,7 @@ class RequestScope:
             listener(name, fields if name == "token" else renamed(fields))
 
         try:
-            reply = await self._gateway.backend.run(order, listen, self.attachments.affinity)
+            reply = await self._gateway.backend.run(work, listen, self.attachments.affinity)
         except Exception as error:
             failure = as_api_error(error)
             failure.message = self.attachments.masked(failure.message)
@@ -177,7 +178,7 @@ class RequestScope:
         return renamed(reply) | {"warnings": list(map(self.attachments.masked, reply["warnings"]))}
 
     async def search(
-        self, order: Search, listener: EventListener, request: Request
+        self, work: AskRequest, listener: EventListener, request: Request
     ) -> dict[str, Any]:
         """Its artifacts are stored, and have an id and a URL in place of their path."""
 
@@ -187,7 +188,7 @@ class RequestScope:
                 raise self._gateway.uploads.no_room()
             listener(name, fields)
 
-        reply = await self.run(order, listen)
+        reply = await self.run(work, listen)
         for artifact in reply["artifacts"]:
             made = Path(artifact.pop("path")), artifact["modality"]
             id_ = artifact["file_id"] = await asyncio.to_thread(self.attachments.keep, *made)

@@ -21,8 +21,8 @@ from magus.server.middleware import is_loopback, with_request_id
 from magus.server.watchdog import watch
 from magus.server.worker import Worker
 from magus.server.worker_protocol import Backend
-from magus.tasks import cancel_all
 from magus_engines.errors import InputError
+from magus_runtime.concurrency import cancel_all
 
 _IDLE_CONNECTION_S = 75  # longer than clients and balancers keep one, so that they close first
 _LAST_WORDS_S = 5  # after the drain, for the requests that are left to be told so

@@ -45,14 +45,14 @@ class Replica:
         """Tells the router that this replica's caches have that media."""
         return affinity
 
-    async def run(self, order: "WorkerRequest") -> AsyncIterator[Event]:
+    async def run(self, request: "WorkerRequest") -> AsyncIterator[Event]:
         from magus.server.errors import as_api_error
         from magus.server.responses import items_of
 
         async def work(send: Callable[[Event], None]) -> None:
             ending: Event
             try:
-                ending = "reply", await self._worker.run(order, lambda *event: send(event))
+                ending = "reply", await self._worker.run(request, lambda *event: send(event))
             except Exception as error:
                 ending = "error", astuple(as_api_error(error))
             send(("gauges", {self._name: self._worker.gauges()["0"]}))

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from magus.server.errors import ApiError, as_api_error
-from magus.tasks import cancel_all
+from magus_runtime.concurrency import cancel_all
 
 T = TypeVar("T")
 Work = Callable[[Callable[[T], None]], Coroutine[Any, Any, Any]]  # takes where to put its items

@@ -4,12 +4,24 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 
 from magus.pipeline.question import LETTERS
 from magus.profile import SearchOptions, ServeSettings
 from magus.server.errors import refused
 from magus.server.json_body import SPARE_CHARS
+from magus_runtime.llm.messages import Message
 
 _MAX_SCHEMA_CHARS = 32_000
 _MAX_FIELDS, _MAX_PARTS, _MAX_TOOLS = 128, 4096, 1024  # checking more would hold up the loop
@@ -100,7 +112,9 @@ def _as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class ChatMessage(_Body):
+class _MessageJson(_Body):
+    """Only the check of its JSON. What the routes get is a `Message`."""
+
     ignored = ("name", "annotations", "parsed", "reasoning", "reasoning_content", "cache_control")
     neutral = {"tool_calls": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
@@ -108,6 +122,13 @@ class ChatMessage(_Body):
         list[ContentPart],
         BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
     ] = []
+
+    def as_message(self) -> Message[ContentPart]:
+        return Message("system" if self.role == "developer" else self.role, self.content)
+
+
+def _from_json(_: object, schema_of: GetCoreSchemaHandler) -> CoreSchema:
+    return schema_of(Annotated[_MessageJson, AfterValidator(_MessageJson.as_message)])
 
 
 class JsonSchema(_Body):
@@ -211,7 +232,9 @@ class ChatBody(PlanFields):
         "continue_final_message": (False,),
     }
     model: Text
-    messages: list[ChatMessage] = Field(min_length=1, max_length=1024)
+    messages: list[Annotated[Message[ContentPart], GetPydanticSchema(_from_json)]] = Field(
+        min_length=1, max_length=1024
+    )
     stream_options: StreamOptions = StreamOptions()
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -253,7 +276,7 @@ class ChatBody(PlanFields):
 
     @property
     def parts(self) -> list[ContentPart]:
-        return [part for message in self.messages for part in message.content]
+        return [part for message in self.messages for part in message.parts]
 
     @property
     def wanted_detail(self) -> str | None:

@@ -1,25 +1,21 @@
-"""Carries out orders on one device. All of them share its one batch."""
+"""Runs the gateway's requests on one device. All of them share its one batch."""
 
 import asyncio
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
 from PIL import Image
 
 from magus.agents import cognition
-from magus.agents.job import Job, usage_of
-from magus.agents.replies import quoted
-from magus.pipeline.outputs import Outputs
+from magus.pipeline.request import AskRequest, RequestHooks
 from magus.pipeline.trace import EventListener, RequestTrace
 from magus.profile import Profile
-from magus.result import Result
 from magus.server.errors import log
 from magus.server.stop_strings import StopCutter
-from magus.server.worker_protocol import CompletionRequest, Gauges, Search, WorkerRequest
+from magus.server.worker_protocol import CompletionRequest, Gauges, WorkerRequest
 from magus.service import Service
 from magus_runtime.concurrency import in_own_thread, in_thread
 from magus_runtime.llm.calls import TokenCallback
@@ -28,9 +24,8 @@ from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Document, Picture, media_kind, open_media
 from magus_runtime.media.subtitles import EncodingError
 
-_THREADS_PER_ORDER = 4  # one for each step of a plan, which may wait long for its generator
+_THREADS_PER_REQUEST = 4  # one for each step of a plan, which may wait long for its generator
 _IMPOSSIBLE_LOGPROB = -9999.0  # JSON has no infinity
-_AS_JSON = "Your answer was: {}\nGive it as JSON that fits this schema: {}"
 
 
 class Worker:
@@ -41,7 +36,7 @@ class Worker:
         self._model: LocalModel | None = None
 
     async def start(self) -> None:
-        threads = ThreadPoolExecutor(_THREADS_PER_ORDER * (self._limits.max_running + 1))
+        threads = ThreadPoolExecutor(_THREADS_PER_REQUEST * (self._limits.max_running + 1))
         asyncio.get_running_loop().set_default_executor(threads)
         model, perception, synthesizer = await asyncio.to_thread(
             self.service.models, self._limits.preload
@@ -64,13 +59,13 @@ class Worker:
         self._model = model  # only now watched, since first steps compile and may seem stalled
 
     async def run(
-        self, order: WorkerRequest, listener: EventListener, affinity: str = ""
+        self, request: WorkerRequest, listener: EventListener, affinity: str = ""
     ) -> dict[str, Any]:
-        if isinstance(order, CompletionRequest):
-            return await self._complete(order, listener)
-        if isinstance(order, Search):
-            return await self._search(order, listener)
-        return {"warnings": await in_own_thread(self._index, order.path)}
+        if isinstance(request, CompletionRequest):
+            return await self._complete(request, listener)
+        if isinstance(request, AskRequest):
+            return await self._ask(request, listener)
+        return {"warnings": await in_own_thread(self._index, request.path)}
 
     def gauges(self) -> dict[str, Gauges]:
         if self._model is None:
@@ -96,11 +91,12 @@ class Worker:
     def close(self) -> None:
         self.service.close()
 
-    async def _complete(self, order: CompletionRequest, listener: EventListener) -> dict[str, Any]:
+    async def _complete(
+        self, request: CompletionRequest, listener: EventListener
+    ) -> dict[str, Any]:
         model, trace, loop = self.service.model(), RequestTrace(), asyncio.get_running_loop()
-        given = order.turns, order.options, trace, order.is_tiled
-        prompt = await in_thread(self.service.prompt, *given)
-        decode, cutter, decoded = model.tokenizer.decoder(), StopCutter(order.stop), list[str]()
+        prompt = await in_thread(self.service.prompt, request.messages, request.settings, trace)
+        decode, cutter, decoded = model.tokenizer.decoder(), StopCutter(request.stop), list[str]()
 
         def described(token: int, logprob: float) -> dict[str, Any]:
             data, logprob = model.constraints.bytes_of(token), max(logprob, _IMPOSSIBLE_LOGPROB)
@@ -108,7 +104,7 @@ class Worker:
 
         def announce(text: str, tokens: list[int], logprobs: list[float], usage: object) -> None:
             entry = None
-            if order.num_alternatives is not None:
+            if request.num_alternatives is not None:
                 picked, *likeliest = map(described, tokens, logprobs)
                 entry = picked | {"top_logprobs": likeliest}
             listener("token", {"text": text, "logprobs": entry, "usage": usage})
@@ -118,19 +114,17 @@ class Worker:
             # Templates end in "Assistant:", so a reply opens with a space that is not its own.
             text = cutter.feed(piece if any(decoded) else piece.removeprefix(" "))
             decoded.append(piece)
-            loop.call_soon_threadsafe(announce, text, tokens, logprobs, _usage_so_far(request))
+            loop.call_soon_threadsafe(announce, text, tokens, logprobs, _usage_so_far(session))
             return cutter.is_stopped
 
-        request = model.session()
-        reply = await request.generate(
+        session = model.session()
+        reply = await session.generate(
             prompt,
-            order.max_tokens,
-            order.schema,
-            temperature=order.temperature,
-            top_p=order.top_p,
-            seed=order.seed,
-            ignore_end=order.ignore_end,
-            tap=TokenCallback(take, order.num_alternatives or 0),
+            request.max_tokens,
+            request.schema,
+            sampling=request.sampling,
+            ignore_eos=request.ignore_eos,
+            on_token=TokenCallback(take, request.num_alternatives or 0),
         )
         unfinished_character = reply.text[len("".join(decoded)) :]
         return {
@@ -138,29 +132,17 @@ class Worker:
             "is_cut_off": not reply.is_complete,
             "confidence": reply.confidence,
             "warnings": trace.warnings,
-            "usage": asdict(usage_of(request, trace)),
+            "usage": asdict(trace.usage(session)),
         }
 
-    async def _search(self, order: Search, listener: EventListener) -> dict[str, Any]:
-        service = self.service
-        settings = (await in_thread(service.settings, order.options)).replaced(order.sampling)
-        if order.schema is not None:
-            await in_thread(service.model().constraints.json, order.schema)  # to refuse it now
-        given = order.text, order.media, order.choices, settings, Outputs(order.folder)
-        chat = order.history, order.labels, order.is_conversation
-        job = await in_thread(service.prepare, *given, *chat)
-        job.streams = order.streams and order.schema is None
-
-        def listen(name: str, fields: dict[str, Any]) -> None:
+    async def _ask(self, request: AskRequest, listener: EventListener) -> dict[str, Any]:
+        def listen(name: str, fields: dict[str, Any], session: ModelSession) -> None:
             listener(
-                name, fields | {"usage": _usage_so_far(job.request)} if name == "token" else fields
+                name, fields | {"usage": _usage_so_far(session)} if name == "token" else fields
             )
 
-        job.trace.listener, job.request.ignores_end = listen, order.ignore_end
-        result = await job.run()
-        if order.schema is not None and not settings.plan_only:
-            result = await _as_json(job, result, order.schema)
-        return result.to_dict() | {"is_cut_off": job.trace.is_cut_off}
+        job = await in_thread(self.service.prepare, request, RequestHooks(listen))
+        return (await job.run()).to_dict() | {"is_cut_off": job.trace.is_cut_off}
 
     def _index(self, path: Path) -> list[str]:
         service, trace = self.service, RequestTrace()
@@ -172,21 +154,10 @@ class Worker:
         return trace.warnings
 
 
-def _usage_so_far(request: ModelSession) -> dict[str, int]:
-    usage = request.usage
+def _usage_so_far(session: ModelSession) -> dict[str, int]:
+    usage = session.usage
     return {
-        "prompt_tokens": max(request.num_sent_tokens, usage.prompt_tokens),
+        "prompt_tokens": max(session.num_sent_tokens, usage.prompt_tokens),
         "cached_tokens": usage.cached_tokens,
         "generated_tokens": usage.generated_tokens,
     }
-
-
-async def _as_json(job: Job, result: Result, schema: dict[str, Any]) -> Result:
-    """The agents answer in words, so one more call gives their answer its form."""
-    asked = _AS_JSON.format(quoted(result.text), json.dumps(schema, ensure_ascii=False))
-    message = Message("user", [*job.inputs.new_parts, job.order.text, f"\n{asked}"])
-    reply = await job.request.client("answer").generate(
-        Prompt([*job.inputs.history, message]), job.settings.answer_tokens, schema
-    )
-    job.trace.is_cut_off = not reply.is_complete
-    return replace(result, text=reply.text, usage=usage_of(job.request, job.trace))

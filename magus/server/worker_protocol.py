@@ -1,48 +1,29 @@
 """What the gateway asks of a worker. These are plain data, so that a replica can be sent them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from magus.pipeline.inputs import Turn
+from magus.pipeline.inputs import InputMessage
+from magus.pipeline.request import AskRequest
 from magus.pipeline.trace import EventListener
-from magus.profile import SearchOptions
+from magus.profile import SearchSettings
+from magus_runtime.core.sampling import SamplingParams
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
     """By the bare model. Its events are "token", and its reply has the rest of a chat choice."""
 
-    turns: Sequence[Turn]
+    messages: Sequence[InputMessage]
+    settings: SearchSettings  # for how files are read
     max_tokens: int
-    temperature: float
-    top_p: float
-    seed: int
+    sampling: SamplingParams
     stop: Sequence[str]
     schema: dict[str, Any] | None
     num_alternatives: int | None  # None for no log-probabilities at all
-    ignore_end: bool
-    options: SearchOptions  # those that say how files are read
-    is_tiled: bool = False  # pictures, for more detail
-
-
-@dataclass(frozen=True)
-class Search:
-    """By the whole system. Its events are the journal's, and its reply is a `Result`."""
-
-    text: str
-    media: Sequence[Path]
-    folder: Path  # for what is generated
-    options: SearchOptions
-    choices: Sequence[str] | None = None
-    history: Sequence[Turn] = ()
-    labels: Sequence[str] = ()  # the text before each of `media`, where text and media alternate
-    sampling: dict[str, Any] = field(default_factory=dict)  # search settings that are no options
-    schema: dict[str, Any] | None = None
-    ignore_end: bool = False
-    is_conversation: bool = False
-    streams: bool = False
+    ignore_eos: bool
 
 
 @dataclass(frozen=True)
@@ -50,7 +31,7 @@ class IndexRequest:
     path: Path
 
 
-WorkerRequest = CompletionRequest | Search | IndexRequest
+WorkerRequest = CompletionRequest | AskRequest | IndexRequest
 
 
 class Gauges(NamedTuple):
@@ -70,9 +51,9 @@ class Backend(Protocol):
         """Returns once the models are loaded and warm."""
 
     async def run(
-        self, order: WorkerRequest, listener: EventListener, affinity: str
+        self, request: WorkerRequest, listener: EventListener, affinity: str
     ) -> dict[str, Any]:
-        """Orders of the same `affinity` are about the same media. Cancelling stops the work."""
+        """Requests of the same `affinity` are about the same media. Cancelling stops the work."""
 
     def gauges(self) -> dict[str, Gauges]:
         """By worker."""

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from magus.pipeline.inputs import Turn
+from magus.pipeline.request import AskRequest, as_paths
 from magus_runtime.auxiliary import ocr
 from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.llm.client import RemoteError
+from magus_runtime.llm.messages import Message
 from tests.helpers import printed
 
 
@@ -64,8 +65,10 @@ def ask(service, ticket):
     service = service(expansion="auto", answer_tokens=256)
 
     def run(reader, question="What does an adult pay?", media=ticket, history=(), **options):
-        job = service.prepare(question, media, None, service.settings(options), history=history)
-        job.request.generate, job.request.choose = reader.generate, reader.choose
+        job = service.prepare(
+            AskRequest(question, service.settings(options), as_paths(media), history=history)
+        )
+        job.session.generate, job.session.choose = reader.generate, reader.choose
         return asyncio.run(job.run())
 
     return run
@@ -181,7 +184,7 @@ def test_a_photo_is_not_looked_at_again(ask, photos):
 
 
 def test_a_picture_from_an_earlier_turn_is_looked_at_too(ask, ticket):
-    history = [Turn("user", [ticket, "What is this?"]), Turn("assistant", ["A ticket."])]
+    history = [Message("user", [ticket, "What is this?"]), Message("assistant", ["A ticket."])]
     reader = Reader(root="11.90", read_text="17.40", zoom="17.40")
     assert ask(reader, media=None, history=history).text == "17.40"
 

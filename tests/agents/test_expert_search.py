@@ -12,7 +12,7 @@ from magus.agents.reasoning.prompts import SELECTOR, SUMMARIZER
 from magus.pipeline.question import Question
 from magus.pipeline.step_inputs import StepInputs
 from magus.pipeline.trace import RequestTrace
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.multimodal.pieces import Media
 
@@ -41,9 +41,9 @@ class Scripted:
             self.cancelled.append(who)
             raise
 
-    async def generate(self, prompt, max_tokens, temperature, top_p, seed, watch):
+    async def generate(self, prompt, max_tokens, sampling, watch):
         (name,) = (name for name, e in EXPERTS.items() if e.instruction in text_of(prompt))
-        self.seeds[name] = seed
+        self.seeds[name] = sampling.seed
         await self._take_turns(prompt, name)
         return Generation(f"[{name}]", [0], [0.5], True)
 

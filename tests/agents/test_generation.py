@@ -10,7 +10,7 @@ from magus.agents.generation import search
 from magus.agents.generation.judging import Judgement
 from magus.pipeline.perception import Percept
 from magus.pipeline.trace import RequestTrace
-from magus.profile import load_profile
+from magus.profiles import load_profile
 
 STRUCTURE, VISUAL, SCENE = (f"image_{name}_expert" for name in ("structure", "visual", "scene"))
 

@@ -12,7 +12,7 @@ from magus.agents.reasoning.default_search import DefaultSearch
 from magus.pipeline.question import Question
 from magus.pipeline.step_inputs import StepInputs
 from magus.pipeline.trace import RequestTrace
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.llm.client import PromptTooLongError
 from magus_runtime.multimodal.pieces import Media

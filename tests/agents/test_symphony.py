@@ -12,6 +12,7 @@ import pytest
 from magus import InputError, Magus, MediaError
 from magus.agents import cognition
 from magus.agents.cognition import Plan
+from magus.pipeline.request import AskRequest, as_paths
 from magus.result import PlanStep
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.llm.calls import Generation
@@ -346,7 +347,7 @@ def test_frames_are_encoded_once_for_all_agents_and_questions(
     real = service(**index_keys, long_video__reflections=0)
     encoder, counts = real.model().loop.executor.encoder, []
     for question in (GREEN, "When is the green scene, and what is it?"):
-        asyncio.run(real.prepare(question, story, None, real.profile.search).run())
+        asyncio.run(real.prepare(AskRequest(question, real.profile.search, as_paths(story))).run())
         counts.append(encoder.num_encoded)
     assert counts == [3, 3]
 

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from magus import MagusError, open_media
 from magus.benchmark import hardware, local, meter, samples, traffic, variants
 from magus.benchmark.workloads import STANDARD_SEARCH, BenchPlan, Load
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_engines.layers.native_decoder import NativeDecoderLayers
 from magus_engines.layers.weight_loader import Weights

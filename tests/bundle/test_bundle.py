@@ -17,7 +17,7 @@ import safetensors.torch
 from magus import InputError, Magus, MagusError
 from magus.bundle.export import export
 from magus.bundle.manifest import checksum
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.service import Service
 from magus_engines.backends import onnx_export
 from magus_kernels.native import instruction_sets

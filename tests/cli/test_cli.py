@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load, save_file
 
 from magus.doctor.survey import suggested_profile
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_kernels.native import instruction_sets
 
 

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from bench import random_omni
 from magus import InputError, MagusError
+from magus.pipeline.request import AskRequest
 from magus_engines import placement
 from magus_engines.diffusion.load import place
 from magus_engines.diffusion.recipe import Recipe
@@ -101,7 +102,7 @@ def test_a_tower_that_overflows_in_fp16_gives_an_error_and_no_answer(service, tm
 
     def ask(precision):
         loaded = service(name=folder, precision=precision)
-        job = loaded.prepare("What is it?", photos[0], None, loaded.settings({"depth": 0}))
+        job = loaded.prepare(AskRequest("What is it?", loaded.settings({"depth": 0}), [photos[0]]))
         return asyncio.run(job.run())
 
     assert ask("bf16").text

@@ -9,7 +9,7 @@ import pytest
 from magus import open_media
 from magus.agents import cognition
 from magus.evaluation.sweep import at_threshold
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.result import PlanStep
 from tests.evaluation.test_evaluation_formats import save
 from tests.helpers import colour_sense, videos

@@ -46,7 +46,7 @@ def _check_a_crowd(model, thinker):
     prompts = [user_prompt(model, text) for text in texts]
 
     async def generate_all():
-        calls = (model.session().generate(prompt, 24, ignore_end=True) for prompt in prompts)
+        calls = (model.session().generate(prompt, 24, ignore_eos=True) for prompt in prompts)
         return await asyncio.gather(*calls)
 
     decoder = model.loop.executor.decoder

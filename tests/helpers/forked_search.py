@@ -11,10 +11,10 @@ from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.runners import gpu_check
 from magus_engines.runners.loader import EngineLoader, EngineOptions
+from magus_runtime.core.call import Call, EncodedPrompt, RequestUsage
 from magus_runtime.core.executor import Executor
+from magus_runtime.core.sampling import Pick
 from magus_runtime.core.scheduler import Scheduler
-from magus_runtime.llm.calls import Call, Pick, RequestUsage
-from magus_runtime.llm.messages import EncodedPrompt
 
 POOL_TOKENS = 2048
 

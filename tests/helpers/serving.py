@@ -12,7 +12,7 @@ import httpx2
 import openai
 
 from bench.serving.launch import wait_for
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus.server.gateway import Gateway
 from magus.server.process import Server
 from magus.server.worker import Worker

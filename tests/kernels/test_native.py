@@ -137,7 +137,7 @@ def test_indices_outside_the_pool_or_the_step_are_refused(load):
     model = load(**NATIVE)
     decoder = model.loop.executor.decoder
     with patch.object(decoder._layers, "run", wraps=decoder._layers.run) as run:
-        asyncio.run(model.session().generate(user_prompt(model, "Hi"), 2, ignore_end=True))
+        asyncio.run(model.session().generate(user_prompt(model, "Hi"), 2, ignore_eos=True))
     step, groups, pool = run.call_args.args
     for indices in (step.new_slots, step.logit_rows, groups[0].slots, groups[0].rows):
         with pytest.raises(ValueError, match="unfit"):  # noqa: PT012

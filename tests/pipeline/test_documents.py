@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from PIL import Image, TiffImagePlugin
 
 from magus import InputError, Magus, MediaError, open_media
+from magus.pipeline.request import AskRequest
 from magus_runtime.auxiliary import ocr
 from magus_runtime.media import files
 from magus_runtime.media.pdf import Pdf
@@ -81,7 +82,7 @@ def shown(service, index_keys):
     service = service(**index_keys)
 
     def prepare(question, path, history=()):
-        job = service.prepare(question, path, None, service.settings({}), history=history)
+        job = service.prepare(AskRequest(question, service.settings({}), [path], history=history))
         seen = sorted(page.number for page in job.inputs.pages if page.media)
         return "".join(p for p in job.inputs.parts if isinstance(p, str)), seen, job.trace.warnings
 

@@ -14,7 +14,7 @@ from magus.agents.cognition import media_hints, prompts
 from magus.agents.cognition import phrases as phrasing
 from magus.agents.cognition.plan import MEDIA, Plan, plain_plan, steps_of
 from magus.agents.replies import first_line_of, labelled, labelling, pick, quoted, say
-from magus.tasks import together
+from magus_runtime.concurrency import together
 from magus_runtime.llm.client import ModelClient
 from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt

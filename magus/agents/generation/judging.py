@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from magus.agents.generation import prompts
 from magus.agents.replies import clipped, pick, quoted, say
-from magus.tasks import together
 from magus_engines.errors import MagusError
+from magus_runtime.concurrency import together
 from magus_runtime.llm.client import ModelClient
 from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt

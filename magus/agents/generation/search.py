@@ -6,25 +6,23 @@ parent's. So a node is its ordered list of actions, and nodes share nothing.
 
 from collections.abc import Coroutine, Sequence
 from dataclasses import asdict
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from magus.agents.generation import prompt_writing
 from magus.agents.generation.judging import judge
 from magus.agents.generation.prompts import PromptExpert
 from magus.agents.search import PendingNode, Scored, ScoredNode, StopSearch, search, seed_of
 from magus.pipeline.media_generator import MediaGenerator
+from magus.pipeline.request import Effort
 from magus.pipeline.step_inputs import SearchResult
 from magus.pipeline.trace import RequestTrace
 from magus.profile import SearchSettings
 from magus.result import Node
-from magus.tasks import together
 from magus_engines.errors import first_line
+from magus_runtime.concurrency import together
 from magus_runtime.llm.local import ModelSession
 from magus_runtime.media import Picture
 from magus_runtime.multimodal.processors.base import Source
-
-# How far the work goes. The first two are the paper's baselines: one sample, which is not judged.
-Effort = Literal["given", "extended", "searched"]
 
 
 class Goal(NamedTuple):

@@ -9,8 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from magus.agents.choices import pool_beliefs
 from magus.agents.reasoning.answering import Answer
 from magus.agents.reasoning.claims import Claim
 from magus.agents.reasoning.scoring import COPY_SCORE, LOOP_SCORE
@@ -102,12 +101,9 @@ def _odds(reliability: float) -> float:
 
 
 def _pool_choices(readings: Sequence[Reading]) -> tuple[Reading, float]:
-    answers = list(readings[0].answer.beliefs or ())
-    beliefs = [[(r.answer.beliefs or {})[answer] for answer in answers] for r in readings]
-    weights = np.array([_WEIGHTS["read_text" if r.has_all_text else r.action] for r in readings])
+    beliefs = [reading.answer.beliefs or {} for reading in readings]
+    weights = [_WEIGHTS["read_text" if r.has_all_text else r.action] for r in readings]
     floors = [[_LEAST_OF_A_CROP if r.action == "zoom" else _LEAST_PROBABILITY] for r in readings]
-    merits = weights @ np.log(np.maximum(beliefs, floors))
-    best = int(merits.argmax())
-    leader = readings[int(np.array(beliefs)[:, best].argmax())]
-    answer = leader.answer._replace(text=answers[best])
-    return leader._replace(answer=answer), float(1 / np.exp(merits - merits[best]).sum())
+    text, confidence = pool_beliefs(beliefs, weights, floors)
+    leader = max(readings, key=lambda reading: (reading.answer.beliefs or {})[text])
+    return leader._replace(answer=leader.answer._replace(text=text)), confidence

@@ -5,19 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from magus.agents.choices import Beliefs
 from magus.agents.reasoning import prompts, scoring
 from magus.agents.reasoning.actions import ACTIONS, Expert
-from magus.agents.search import seed_of
+from magus.agents.search import sampling_of
 from magus.pipeline.question import Question
 from magus.pipeline.step_inputs import StepInputs
 from magus.pipeline.trace import RequestTrace
-from magus.profile import SearchSettings
+from magus.profile import Role, SearchSettings
 from magus_runtime.llm.calls import Generation
-from magus_runtime.llm.client import Role, TextCallback
+from magus_runtime.llm.client import TextCallback
 from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
-
-Beliefs = dict[str, float]  # answer -> probability
 
 _OUR_WORDS = (
     *(prompts.ANSWER, prompts.SUMMARIZER, prompts.GENERATED),
@@ -99,14 +98,9 @@ class AnswerAgent:
         identity: list[str],
         watch: Callable[[str], bool] | None = None,
     ) -> Generation:
-        settings = self.settings
+        sampling = sampling_of(self.settings, identity)
         return await self.model.client(role).generate(
-            prompt,
-            max_tokens,
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            seed=seed_of(settings, identity),
-            watch=watch,
+            prompt, max_tokens, sampling=sampling, watch=watch
         )
 
     def warn_of(self, answer: Answer) -> None:

@@ -15,7 +15,7 @@ from magus.agents.reasoning.views import View, Viewer
 from magus.agents.replies import clipped
 from magus.pipeline.pages import Page, quotation
 from magus.result import Evidence
-from magus.tasks import together
+from magus_runtime.concurrency import together
 from magus_runtime.index.keywords import matches, terms_of
 from magus_runtime.llm.client import PromptTooLongError, TextCallback
 from magus_runtime.media.layout import Box, TextLine

@@ -30,8 +30,8 @@ from magus.pipeline.media_generator import MediaGenerator
 from magus.pipeline.question import Question
 from magus.pipeline.step_inputs import SearchResult
 from magus.result import Node
-from magus.tasks import cancel_all, together
 from magus_engines.errors import InputError, first_line
+from magus_runtime.concurrency import cancel_all, together
 from magus_runtime.llm.client import NoChoiceError, PromptTooLongError, RemoteError
 from magus_runtime.llm.messages import Part, Prompt
 from magus_runtime.multimodal.processors.base import Source

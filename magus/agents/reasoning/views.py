@@ -9,9 +9,8 @@ from magus.agents.reasoning.claims import Claim
 from magus.agents.replies import pick, quoted
 from magus.pipeline.pages import Page, quotation, quotations
 from magus.pipeline.perception import Perception
-from magus.tasks import together
 from magus_runtime.auxiliary import ocr
-from magus_runtime.concurrency import in_thread
+from magus_runtime.concurrency import in_thread, together
 from magus_runtime.index.keywords import matches, terms_of
 from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Picture
@@ -80,7 +79,7 @@ class Viewer:
             changes |= {page.text: []} | {page.media or page.text: parts}
         plain = self.agent.plain_prompt()
         messages = [
-            Message(message.role, [new for p in message.parts for new in changes.get(p, [p])])
+            message.with_parts([new for p in message.parts for new in changes.get(p, [p])])
             for message in plain.messages
         ]
         return replace(plain, messages=messages)

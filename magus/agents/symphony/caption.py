@@ -17,10 +17,9 @@ from magus.agents.symphony.frame_grading import log_odds
 from magus.agents.symphony.times import without_times
 from magus.pipeline.recording import InputRecording
 from magus.pipeline.transcript import PAGE_BYTES, Prepared, Transcript, passages
-from magus.tasks import at_once, together
-from magus_runtime.concurrency import in_thread
+from magus.profile import Role
+from magus_runtime.concurrency import at_once, in_thread, together
 from magus_runtime.index.keywords import terms_of
-from magus_runtime.llm.client import Role
 from magus_runtime.llm.messages import Part
 from magus_runtime.media import Subtitles
 from magus_runtime.media.clips import Cue, clock

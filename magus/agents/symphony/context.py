@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from magus.agents.choices import pool_beliefs, read_each
 from magus.agents.replies import first_line_of, quoted, say
-from magus.agents.search import seed_of
+from magus.agents.search import sampling_of
 from magus.agents.symphony import prompts, times
 from magus.agents.symphony.frame_budget import FrameBudget
 from magus.agents.symphony.question_form import Form, form_of
@@ -18,10 +19,9 @@ from magus.pipeline.perception import Perception
 from magus.pipeline.question import Question
 from magus.pipeline.recording import InputRecording
 from magus.pipeline.trace import RequestTrace
-from magus.profile import LongVideoSettings, SearchSettings
+from magus.profile import LongVideoSettings, Role, SearchSettings
 from magus.result import Evidence
-from magus.tasks import together
-from magus_runtime.llm.client import ModelClient, Role
+from magus_runtime.llm.client import ModelClient
 from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media.clips import clock
@@ -95,8 +95,7 @@ class QuestionContext:
     @cached_property
     def topic(self) -> str:
         """The question that names what this one is about."""
-        asked = (message.parts for message in self.history if message.role == "user")
-        earlier = [" ".join(part for part in parts if isinstance(part, str)) for parts in asked]
+        earlier = [message.text for message in self.history if message.role == "user"]
         texts = (text for text in reversed([*earlier, self.text]) if text.strip())
         return next((text for text in texts if not form_of(text).points_back), self.text)
 
@@ -193,13 +192,11 @@ class QuestionContext:
             return self._scored(*await choose(model, parts, self.text, answers, self.history))
         search, start = self.search, opening and f" {opening}"
         asked = self.prompt(parts, self.text, prompts.BRIEFLY * is_brief).messages
-        reply = await model.generate(
+        prompt, sampling = (
             Prompt([*self.history, *asked], start),
-            search.answer_tokens,
-            temperature=search.temperature,
-            top_p=search.top_p,
-            seed=seed_of(search, ["long video"]),
+            sampling_of(search, ["long video"]),
         )
+        reply = await model.generate(prompt, search.answer_tokens, sampling=sampling)
         sentences = re.split(r"(?<=[.!?])(?=\s)", reply.text)
         # Frames that look alike can send a small model round in circles.
         fresh = [
@@ -222,20 +219,15 @@ async def choose(
     model: ModelClient,
     parts: Sequence[Part],
     text: str,
-    answers: list[str],
+    answers: Sequence[str],
     history: Sequence[Message] = (),
 ) -> tuple[str, float | None]:
     """Over several orders of the answers, since a model favours some letters."""
 
-    async def beliefs(question: Question) -> tuple[list[float], bool]:
+    def prompt_of(question: Question) -> Prompt:
         asked = Message("user", [*parts, f"\n{question.text}\n{question.answer_format}"])
-        choice = await model.choose(
-            Prompt([*history, asked], question.reply_start), list(question.options)
-        )
-        by_answer = dict(zip(question.options.values(), choice.probabilities, strict=True))
-        return [by_answer[answer] for answer in answers], choice.is_scored
+        return Prompt([*history, asked], question.reply_start)
 
-    rounds = await together(map(beliefs, Question.parse(text, answers).orders()))
-    mean = np.mean([probabilities for probabilities, _ in rounds], 0)
-    is_scored = all(is_scored for _, is_scored in rounds)
-    return answers[int(mean.argmax())], float(mean.max()) if is_scored else None
+    readings, is_scored = await read_each(model, Question.parse(text, answers).orders(), prompt_of)
+    answer, confidence = pool_beliefs(readings)
+    return answer, confidence if is_scored else None

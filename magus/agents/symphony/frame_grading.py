@@ -8,8 +8,8 @@ from magus.agents.replies import pick
 from magus.agents.symphony import prompts
 from magus.agents.symphony.context import Moment, QuestionContext
 from magus.pipeline.question import Question
-from magus.tasks import together
-from magus_runtime.llm.client import Role
+from magus.profile import Role
+from magus_runtime.concurrency import together
 from magus_runtime.llm.messages import Part
 
 # Set on bench/labels/events_tuning.jsonl. Alone, the model and CLIP each see things that are not

@@ -14,9 +14,8 @@ from magus.agents.symphony.context import Moment, QuestionContext
 from magus.agents.symphony.frame_grading import grade_of, sighting
 from magus.agents.symphony.times import without_times
 from magus.pipeline.recording import InputRecording
-from magus.tasks import at_once, together
 from magus_runtime.auxiliary.embedding import Embedder
-from magus_runtime.concurrency import in_thread
+from magus_runtime.concurrency import at_once, in_thread, together
 from magus_runtime.index.frame_index import Hit
 
 _NUM_HITS = 12

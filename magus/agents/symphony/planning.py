@@ -15,9 +15,8 @@ from magus.agents.symphony.grounding import Grounding
 from magus.agents.symphony.reflection import Verdict, reflect
 from magus.pipeline.step_inputs import SearchResult
 from magus.result import Evidence, Node
-from magus.tasks import at_once
 from magus_runtime.auxiliary.embedding import Embedder
-from magus_runtime.concurrency import in_thread
+from magus_runtime.concurrency import at_once, in_thread
 
 # Each action as the history has it.
 _DONE = {

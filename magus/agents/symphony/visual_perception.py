@@ -9,9 +9,8 @@ from magus.agents.symphony.context import Finding, Moment, QuestionContext
 from magus.agents.symphony.frame_grading import supports
 from magus.agents.symphony.screen_text import read_screen
 from magus.pipeline.transcript import PAGE_BYTES, passages
-from magus.tasks import together
-from magus_runtime.concurrency import in_thread
-from magus_runtime.llm.client import Role
+from magus.profile import Role
+from magus_runtime.concurrency import in_thread, together
 from magus_runtime.llm.messages import Part
 from magus_runtime.media.clips import clock
 

@@ -10,28 +10,32 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from magus.pipeline.outputs import Outputs
+from magus.pipeline.request import AskRequest
 from magus.server.errors import refused, require_model
 from magus.server.gateway import TheGateway
 from magus.server.responses import CancellableResponse, event
 from magus.server.schemas import AskBody, ImageBody, require_within
-from magus.server.worker_protocol import Search
 
 router = APIRouter(prefix="/v1")
 
 
 @router.post("/ask")
 async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
-    options = body.options(gateway.profile.serve)
+    settings = gateway.profile.search_with(body.options(gateway.profile.serve))
     body.require_short([body.question], gateway.profile.serve)
 
     async def work(send: Callable[[str], None]) -> dict[str, Any]:
-        async with gateway.turn(len(body.media)) as visit:
-            attachments = visit.attachments
+        async with gateway.turn(len(body.media)) as scope:
+            attachments = scope.attachments
             media = [await attachments.add(s, f"media.{i}") for i, s in enumerate(body.media)]
-            given = body.question, media, await attachments.folder(), options, body.choices
-            order = Search(
-                *given,
-                ignore_end=body.ignore_eos,
+            asked = AskRequest(
+                body.question,
+                settings,
+                media,
+                body.choices,
+                Outputs(await attachments.folder()),
+                ignore_eos=body.ignore_eos,
                 is_conversation=body.conversational,
                 streams=body.stream,
             )
@@ -39,7 +43,7 @@ async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
             def listen(name: str, fields: dict[str, Any]) -> None:
                 send(event({key: it for key, it in fields.items() if key != "usage"}, name))
 
-            reply = await visit.search(order, listen, request)
+            reply = await scope.search(asked, listen, request)
         del reply["is_cut_off"]
         send(event(reply, "result"))
         return reply
@@ -53,20 +57,22 @@ async def generate_images(body: ImageBody, request: Request, gateway: TheGateway
     size = f"{gateway.profile.image.width}x{gateway.profile.image.height}"
     if body.size not in ("auto", size):
         raise refused("size", f"this server's profile makes images of {size}")
-    options = body.options(gateway.profile.serve)
+    settings = gateway.profile.search_with(body.options(gateway.profile.serve))
     require_within("prompt", len(body.prompt), gateway.profile.serve, "max_text_chars")
     first_seed = secrets.randbits(63) if body.seed is None else body.seed
 
     async def work(_: object) -> dict[str, Any]:
         images, warnings = [], list[str]()
-        async with gateway.turn(0) as visit:
+        async with gateway.turn(0) as scope:
             for seed in range(first_seed, first_seed + body.n):
-                order = Search(body.prompt, [], await visit.attachments.folder(), options.copy())
-                order.options.update({"task": "image", "plan_only": False, "seed": seed})
+                own = settings.replaced({"task": "image", "plan_only": False, "seed": seed})
+                asked = AskRequest(
+                    body.prompt, own, outputs=Outputs(await scope.attachments.folder())
+                )
                 if body.response_format == "url":
-                    reply = await visit.search(order, lambda *_: None, request)
+                    reply = await scope.search(asked, lambda *_: None, request)
                 else:
-                    reply = await visit.run(order, lambda *_: None)
+                    reply = await scope.run(asked, lambda *_: None)
                 (made,), warnings = reply["artifacts"], warnings + reply["warnings"]
                 if "path" in made:
                     content = await asyncio.to_thread(Path(made["path"]).read_bytes)

@@ -8,26 +8,24 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from magus.pipeline.inputs import Turn, files_of
-from magus.profile import Profile
+from magus.pipeline.inputs import InputMessage, files_of
+from magus.pipeline.outputs import Outputs
+from magus.pipeline.request import AskRequest
+from magus.profile import Profile, SearchSettings
 from magus.server import conversation
 from magus.server.errors import refused, require_model
 from magus.server.gateway import Gateway, TheGateway
 from magus.server.responses import CancellableResponse, event
 from magus.server.schemas import ChatBody, PlanFields
 from magus.server.stop_strings import StopCutter, cut_at
-from magus.server.worker_protocol import CompletionRequest, Search
+from magus.server.worker_protocol import CompletionRequest
+from magus_runtime.core.sampling import SamplingParams
 
 router = APIRouter(prefix="/v1")
 
 _MODELS = ("magus", "magus-base")
-_OF_THE_SEARCH = PlanFields.model_fields.keys() - {
-    "seed",
-    "stream",
-    "encoding",
-    "language",
-    "detail",
-}
+_OF_ANY_MODEL = {"seed", "stream", "encoding", "language", "detail"}
+_OF_THE_SEARCH = PlanFields.model_fields.keys() - _OF_ANY_MODEL
 _EXTRAS = ("confidence", "plan", "artifacts", "evidence", "warnings")
 
 
@@ -56,7 +54,7 @@ class _Reply:
 
     def __init__(self, body: ChatBody, send: Callable[[str], None]) -> None:
         self._body, self._send = body, send
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": body.model,
@@ -68,18 +66,18 @@ class _Reply:
 
     async def write(self, gateway: Gateway, request: Request) -> dict[str, Any]:
         body = self._body
-        async with gateway.turn(sum(part.type != "text" for part in body.parts)) as visit:
-            turns = await conversation.turns_of(body, visit.attachments)
+        async with gateway.turn(sum(part.type != "text" for part in body.parts)) as scope:
+            turns = await conversation.turns_of(body, scope.attachments)
             if body.model == "magus-base":
-                reply = await visit.run(_completion(body, turns, gateway.profile), self._listen)
+                reply = await scope.run(_completion(body, turns, gateway.profile), self._listen)
                 self._usage = reply["usage"]
                 self._add(reply["text"])
             else:
-                order = _search(body, turns, gateway.profile, await visit.attachments.folder())
-                reply = await visit.search(order, self._listen, request)
+                work = _search(body, turns, gateway.profile, await scope.attachments.folder())
+                reply = await scope.search(work, self._listen, request)
                 self._usage, text = reply["usage"], cut_at(reply["text"], _stops(body))
                 reply["is_cut_off"] &= text == reply["text"]
-                is_free = order.schema is None and not order.choices
+                is_free = work.schema is None and not work.choices
                 links = map(conversation.link_to, reply["artifacts"] * is_free)
                 self._add("\n\n".join([text, *links]).removeprefix("".join(self._pieces)))
 
@@ -119,10 +117,7 @@ class _Reply:
     def _chunk(self, choice: dict[str, Any] | None, fields: dict[str, Any]) -> None:
         if self._body.stream:
             choices = [{"index": 0} | choice] if choice else []
-            chunk: dict[str, Any] = self._head | {
-                "object": "chat.completion.chunk",
-                "choices": choices,
-            }
+            chunk = self._head | {"object": "chat.completion.chunk", "choices": choices}
             if self._body.stream_options.continuous_usage_stats:
                 chunk["usage"] = _usage(self._usage)
             elif self._body.stream_options.include_usage:
@@ -132,7 +127,7 @@ class _Reply:
 
 def _check(body: ChatBody, profile: Profile) -> None:
     require_model(body.model, _MODELS)
-    body.options(profile.serve)
+    _settings(body, profile)
     body.require_short((part.text or "" for part in body.parts), profile.serve)
     schema = body.response_format.wanted()
     if body.top_logprobs and not body.logprobs:
@@ -149,45 +144,46 @@ def _check(body: ChatBody, profile: Profile) -> None:
         raise refused("messages", "the last one must be the user's")
 
 
-def _completion(body: ChatBody, turns: list[Turn], profile: Profile) -> CompletionRequest:
-    return CompletionRequest(
-        turns=turns,
-        max_tokens=min(body.token_ceiling or profile.serve.max_tokens, profile.serve.max_tokens),
-        temperature=profile.search.temperature if body.temperature is None else body.temperature,
-        top_p=profile.search.top_p if body.top_p is None else body.top_p,
-        seed=secrets.randbits(63) if body.seed is None else body.seed % 2**64,
-        stop=_stops(body),
-        schema=body.response_format.wanted(),
-        num_alternatives=body.top_logprobs if body.logprobs else None,
-        ignore_end=body.ignore_eos,
-        options={"encoding": body.encoding, "language": body.language},
-        is_tiled=(body.wanted_detail or profile.search.detail) == "high",
-    )
-
-
-def _search(body: ChatBody, turns: list[Turn], profile: Profile, folder: Path) -> Search:
-    *history, last = turns
+def _settings(body: ChatBody, profile: Profile) -> SearchSettings:
     options = body.options(profile.serve)
     options["detail"] = body.wanted_detail
     if body.temperature and body.seed is None:  # who asks for chance wants another answer each time
         options["seed"] = secrets.randbits(63)
     answer_tokens = body.token_ceiling and min(body.token_ceiling, profile.serve.max_tokens)
-    return Search(
-        text=conversation.request_of(last),
-        labels=conversation.labels_of(last),
-        media=files_of([last]),
-        history=history,
-        choices=body.choices,
-        options=options,
-        sampling={
-            "temperature": body.temperature,
-            "top_p": body.top_p,
-            "answer_tokens": answer_tokens,
-        },
+    sampling = {"temperature": body.temperature, "top_p": body.top_p}
+    return profile.search_with(options).replaced(sampling | {"answer_tokens": answer_tokens})
+
+
+def _completion(body: ChatBody, turns: list[InputMessage], profile: Profile) -> CompletionRequest:
+    settings = _settings(body, profile)
+    seed = secrets.randbits(63) if body.seed is None else body.seed % 2**64
+    return CompletionRequest(
+        messages=turns,
+        settings=settings,
+        max_tokens=settings.answer_tokens if body.token_ceiling else profile.serve.max_tokens,
+        sampling=SamplingParams(settings.temperature, settings.top_p, seed),
+        stop=_stops(body),
         schema=body.response_format.wanted(),
-        folder=folder,
-        is_conversation=True,
+        num_alternatives=body.top_logprobs if body.logprobs else None,
+        ignore_eos=body.ignore_eos,
+    )
+
+
+def _search(
+    body: ChatBody, turns: list[InputMessage], profile: Profile, folder: Path
+) -> AskRequest:
+    *history, last = turns
+    return AskRequest(
+        text=conversation.request_of(last),
+        settings=_settings(body, profile),
+        media=files_of([last]),
+        choices=body.choices,
+        outputs=Outputs(folder),
         streams=body.stream,
+        history=history,
+        labels=conversation.labels_of(last),
+        is_conversation=True,
+        schema=body.response_format.wanted(),
     )
 
 

@@ -17,9 +17,8 @@ from magus_engines.layers.step import NO_SLOT, Step
 from magus_engines.runners.base import DecoderEngine
 from magus_engines.utils.transfer import to_device, to_host
 from magus_kernels.confidence import pick_tokens
-from magus_runtime.core.sampling import NUCLEUS_BATCH, pack
+from magus_runtime.core.sampling import NUCLEUS_BATCH, Pick, pack
 from magus_runtime.core.scheduler import AnyCall, ScheduledBatch
-from magus_runtime.llm.calls import Pick
 from magus_runtime.multimodal.encoder import MediaEncoder
 
 # A call's picked tokens, and their log-probabilities.

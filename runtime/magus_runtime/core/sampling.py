@@ -1,16 +1,49 @@
-"""A step's picks as the kernel takes them, in one upload. Nothing here waits for the device."""
+"""Sampling parameters, and a step's picks in one upload. Nothing here waits for the device."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from magus_engines.utils.transfer import staging_words, to_device
-from magus_kernels.picks import NO_MASK, Picks
-from magus_runtime.llm.calls import Pick
+from magus_kernels.picks import NO_MASK, NO_TOKEN, Picks
 
 NUCLEUS_BATCH = 32  # sorting this many rows of 152,064 logits takes some 200 MiB
 _LEAST_TOP_P = 1e-30  # so that the likeliest token is always kept
+_MIN_TEMPERATURE = 1e-5  # dividing by less could overflow, and fail a whole step
+
+
+class Pick(NamedTuple):
+    """One entry of `magus_kernels.picks.Picks`."""
+
+    given: int = NO_TOKEN
+    temperature: float = 0.0
+    seed: int = 0
+    mask: NDArray[np.int32] | None = None
+    top_p: float = 1.0
+    rank: int | None = None  # in place of `given`: the token with that many likelier ones
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def pick(self, token_seed: int, mask: NDArray[np.int32] | None) -> Pick:
+        temperature = self.temperature if self.temperature >= _MIN_TEMPERATURE else 0
+        return Pick(NO_TOKEN, temperature, token_seed, mask, self.top_p)
+
+    def openai_fields(self) -> dict[str, float]:
+        sampled = {"top_p": self.top_p, "seed": self.seed % 2**31} if self.temperature else {}
+        return {"temperature": self.temperature} | sampled
+
+
+GREEDY = SamplingParams()
 
 
 def pack(picks: list[Pick], rows: list[int], logits: Tensor, nucleus_batch: int) -> Picks:

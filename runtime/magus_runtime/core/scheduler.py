@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from magus_engines.layers.step import Indices
 from magus_runtime._core import ROOT, PrefixTree
-from magus_runtime.llm.calls import Call, R, RequestUsage
+from magus_runtime.core.call import Call, R, RequestUsage
 from magus_runtime.multimodal.pieces import Span
 
 AnyCall = Call[Any]

@@ -22,10 +22,10 @@ from typing import NamedTuple
 import torch
 
 from magus_engines.errors import MagusError, first_line
+from magus_runtime.core.call import Call, R
 from magus_runtime.core.executor import Executor, Sampled
 from magus_runtime.core.priority import PriorityGate, next_turn_at
 from magus_runtime.core.scheduler import AnyCall, ScheduledBatch, Scheduler
-from magus_runtime.llm.calls import Call, R
 
 _POLL_S = 0.005
 

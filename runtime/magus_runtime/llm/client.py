@@ -1,21 +1,12 @@
-"""What an agent sees of the model that plays it, local or remote."""
-
-from __future__ import annotations
+"""What an agent sees of its model, local or remote."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Protocol
 
 from magus_engines.errors import InputError, MagusError
-
-if TYPE_CHECKING:  # reading a profile takes `Role`, and should not take torch
-    from magus_runtime.llm.calls import Choice, Generation
-    from magus_runtime.llm.messages import Prompt
-
-Role = Literal[
-    "planner", "perceiver", "speaker",  # cognition
-    "answer", "expert", "selector", "prompter", "judger", "scorer",  # the searches
-    "planning", "grounding", "perception", "caption", "reflection",  # Symphony
-]  # fmt: skip
+from magus_runtime.core.sampling import GREEDY, SamplingParams
+from magus_runtime.llm.calls import Choice, Generation
+from magus_runtime.llm.messages import Prompt
 
 # Is told the text of each token, on another thread, and ends the reply by returning True. A remote
 # model's reply arrives whole, so there it is never called.
@@ -41,9 +32,7 @@ class ModelClient(Protocol):
         max_tokens: int,
         schema: Mapping[str, Any] | None = None,
         *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
+        sampling: SamplingParams = GREEDY,
         until: str = "",
         watch: TextCallback | None = None,
     ) -> Generation: ...

@@ -1,6 +1,5 @@
 """The local model, and the operations that agents have on it: `generate` and `choose`."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
@@ -16,23 +15,16 @@ from magus_engines.placement import Placement
 from magus_engines.runners.loader import EngineLoader, EngineOptions
 from magus_engines.storage.cache import EngineCache, digest_of
 from magus_runtime.concurrency import in_thread
+from magus_runtime.core.call import Call, EncodedPrompt, R, RequestUsage
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.priority import PriorityGate
+from magus_runtime.core.sampling import GREEDY, SamplingParams
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.core.step_loop import StepLoop
-from magus_runtime.llm.calls import (
-    Call,
-    Choice,
-    ChooseCall,
-    GenerateCall,
-    Generation,
-    R,
-    RequestUsage,
-    TokenCallback,
-)
-from magus_runtime.llm.client import ModelClient, PromptTooLongError, Role, TextCallback
+from magus_runtime.llm.calls import Choice, ChooseCall, GenerateCall, Generation, TokenCallback
+from magus_runtime.llm.client import ModelClient, PromptTooLongError, TextCallback
 from magus_runtime.llm.constraints import Constraint, Constraints
-from magus_runtime.llm.messages import LONG_CHARS, ChatTokenizer, EncodedPrompt, Prompt
+from magus_runtime.llm.messages import LONG_CHARS, ChatTokenizer, Prompt
 from magus_runtime.media import Picture, data_url
 from magus_runtime.multimodal.encoder import MediaEncoder, Tower
 from magus_runtime.multimodal.pieces import Media
@@ -45,7 +37,6 @@ if TYPE_CHECKING:
 # On a CPU a piece takes as long as dozens of decode steps, and batching pieces gains nothing.
 _STEP_PIECES = {"cpu": 1, "cuda": 16}
 _REMOTE_SIDE_PX, _REMOTE_DETAIL_PX = 1024, 2048
-_MIN_TEMPERATURE = 1e-5  # dividing by less could overflow, and fail a whole step
 
 
 @dataclass(frozen=True)
@@ -74,7 +65,7 @@ class LocalModel:
         options: ModelOptions,
         cache: EngineCache,
         priority: PriorityGate | None = None,
-        remotes: "Mapping[Role, RemoteModel] | None" = None,
+        remotes: "Mapping[str, RemoteModel] | None" = None,
     ) -> None:
         self.remotes = remotes or {}
         self.name, self.config, self.options = checkpoint.name, checkpoint.config, options
@@ -184,14 +175,14 @@ class LocalModel:
 class ModelSession:
     """One user's view of the model. Its calls share one turn at each step, and one bill."""
 
-    def __init__(self, model: LocalModel) -> None:
+    def __init__(self, model: LocalModel, ignore_eos: bool = False) -> None:
         self._model = model
         self.usage = RequestUsage()
         self.backends = dict(model.backends)
         self.num_sent_tokens = 0  # in prompts, also of the calls that have not ended
-        self.ignores_end = False  # as `ignore_end` does, for all of its calls
+        self._ignore_eos = ignore_eos  # in all of its calls
 
-    def client(self, role: Role) -> ModelClient:
+    def client(self, role: str) -> ModelClient:
         """This, unless the profile gives the role to a remote model."""
         if (remote := self._model.remotes.get(role)) is None:
             return self
@@ -204,17 +195,15 @@ class ModelSession:
         max_tokens: int,
         schema: Mapping[str, Any] | None = None,
         *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
-        ignore_end: bool = False,
+        sampling: SamplingParams = GREEDY,
+        ignore_eos: bool = False,
         until: str = "",
         watch: TextCallback | None = None,
-        tap: TokenCallback | None = None,
+        on_token: TokenCallback | None = None,
     ) -> Generation:
         """Up to `max_tokens`, or as many as fit. With a schema, a complete text is valid JSON."""
-        if max_tokens < 1 or not 0 <= temperature < math.inf:
-            raise InputError("max_tokens must be at least 1, and the temperature at least 0")
+        if max_tokens < 1:
+            raise InputError("max_tokens must be at least 1")
         model = self._model
         encoded = await self._encode(prompt)
         max_tokens = min(max_tokens, model.max_length - len(encoded.tokens) + 1)
@@ -222,17 +211,18 @@ class ModelSession:
             constraint = await in_thread(model.constraints.json, schema)
         elif until:
             constraint = model.constraints.until(until)
-        elif ignore_end or self.ignores_end:
+        elif ignore_eos or self._ignore_eos:
             constraint = model.constraints.endless()
         else:
             constraint = Constraint()
-        sampling = (temperature if temperature >= _MIN_TEMPERATURE else 0), seed, top_p
         if watch:
             decode = model.tokenizer.decoder()
-            tap = TokenCallback(lambda tokens, _: watch(decode(tokens[0])) and not self.ignores_end)
+            on_token = TokenCallback(
+                lambda tokens, _: watch(decode(tokens[0])) and not self._ignore_eos
+            )
         reply = await self._run(
             GenerateCall(
-                self.usage, encoded, model.tokenizer, max_tokens, constraint, *sampling, tap
+                self.usage, encoded, model.tokenizer, max_tokens, constraint, sampling, on_token
             )
         )
         return replace(reply, token_texts=list(map(model.tokenizer.decoder(), reply.tokens)))

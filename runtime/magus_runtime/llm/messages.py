@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from jinja2 import TemplateError
@@ -17,9 +17,12 @@ from tokenizers.decoders import DecodeStream
 from magus_engines.errors import InputError, ModelError
 from magus_engines.layers.step import Indices
 from magus_engines.models.registry import Checkpoint
+from magus_runtime.core.call import EncodedPrompt
 from magus_runtime.multimodal.pieces import Media, Span
 
 Part = str | Media
+P = TypeVar("P", covariant=True)
+Q = TypeVar("Q")
 
 LONG_CHARS = 8000  # take milliseconds to tokenize, which other requests should not wait for
 
@@ -29,15 +32,41 @@ _GUARD = secrets.token_hex(16)
 _TRAINING_BLOCK = re.compile(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})")
 
 
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it
+
+
 @dataclass(frozen=True)
-class Message:
-    role: Literal["system", "user", "assistant"]
-    parts: Sequence[Part]
+class Message(Generic[P]):
+    """From an HTTP body to the template, only its parts change: to files, and then to `Media`."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: Sequence[P]
+    tool_calls: Sequence[ToolCall] = ()  # that the assistant made
+    tool_call_id: str | None = None  # of the call that a tool answers
+
+    @property
+    def text(self) -> str:
+        return " ".join(part for part in self.parts if isinstance(part, str))
+
+    def with_parts(self, parts: Sequence[Q]) -> "Message[Q]":
+        return Message(self.role, parts, self.tool_calls, self.tool_call_id)
+
+    def openai_fields(self, content: object) -> dict[str, Any]:
+        """Around that content. Chat templates take the same shape."""
+        calls = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, arguments in self.tool_calls
+        ]
+        optional = {"tool_calls": calls, "tool_call_id": self.tool_call_id}
+        return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: Sequence[Message]
+    messages: Sequence[Message[Part]]
     reply_start: str = ""  # words put in the model's mouth
 
     @property
@@ -48,12 +77,6 @@ class Prompt:
     def media(self) -> list[Media]:
         parts = (part for message in self.messages for part in message.parts)
         return [part for part in parts if isinstance(part, Media)]
-
-
-class EncodedPrompt(NamedTuple):
-    tokens: Sequence[int]
-    spans: Sequence[Span] = ()
-    positions: Indices | None = None  # (1 or the decoder's axes, tokens); None counts from 0
 
 
 class ChatTokenizer:
@@ -131,9 +154,10 @@ class ChatTokenizer:
                 content.append({"type": "text", "text": self._guard("".join(map(str, run)))})
             else:
                 content += [{"type": part.kind} for part in run if isinstance(part, Media)]
-        if self._takes_parts:
-            return {"role": message.role, "content": content}
-        return {"role": message.role, "content": "".join(part["text"] for part in content)}
+        calls = [ToolCall(*map(self._guard, call)) for call in message.tool_calls]
+        id_ = message.tool_call_id and self._guard(message.tool_call_id)
+        shown = content if self._takes_parts else "".join(part["text"] for part in content)
+        return Message(message.role, (), calls, id_).openai_fields(shown)
 
     def _find_end_tokens(self, checkpoint: Checkpoint) -> list[int]:
         file = "generation_config.json"

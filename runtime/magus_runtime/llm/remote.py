@@ -15,9 +15,11 @@ import openai
 from openai.types.chat import ChatCompletion, ChatCompletionTokenLogprob
 
 from magus_engines.errors import ModelError, first_line
-from magus_runtime.llm.calls import Choice, Generation, RequestUsage
+from magus_runtime.core.call import RequestUsage
+from magus_runtime.core.sampling import GREEDY, SamplingParams
+from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.llm.client import NoChoiceError, PromptTooLongError, RemoteError, TextCallback
-from magus_runtime.llm.messages import Part, Prompt
+from magus_runtime.llm.messages import Message, Part, Prompt
 
 _MAX_IN_FLIGHT = 16
 _CHOICE_TOKENS, _NUM_ALTERNATIVES = 16, 20  # room for "Answer: **B**"; OpenAI's limit
@@ -116,15 +118,11 @@ class RemoteClient:
         max_tokens: int,
         schema: Mapping[str, Any] | None = None,
         *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
+        sampling: SamplingParams = GREEDY,
         until: str = "",
         watch: TextCallback | None = None,
     ) -> Generation:
-        fields: dict[str, Any] = {"temperature": temperature}
-        if temperature:
-            fields |= {"top_p": top_p, "seed": seed % 2**31}
+        fields: dict[str, Any] = sampling.openai_fields()
         if schema is not None:
             described = {"name": "reply", "schema": schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": described}
@@ -168,10 +166,9 @@ class RemoteClient:
         """The text, its tokens if they are scored, and whether it is whole."""
         endpoint, usage = self.remote.endpoint, self.usage
         *earlier, last = prompt.messages
-        messages = [chat_message(message.role, message.parts) for message in earlier]
-        messages.append(chat_message(last.role, [*last.parts, f"\n\n{ending}" if ending else ""]))
+        last = last.with_parts([*last.parts, f"\n\n{ending}" if ending else ""])
         reply = await self.remote.complete(
-            messages=messages,
+            messages=list(map(chat_message, [*earlier, last])),
             max_completion_tokens=max_tokens + endpoint.thinking_tokens,
             **fields | ({"logprobs": True} if endpoint.logprobs else {}),
         )
@@ -201,13 +198,14 @@ def _spelling(
     return [token for token, end in zip(tokens, ends, strict=True) if end > start]
 
 
-def chat_message(role: str, parts: Sequence[Part]) -> dict[str, Any]:
+def chat_message(message: Message[Part]) -> dict[str, Any]:
+    parts = message.parts
     if all(isinstance(part, str) for part in parts):  # which text-only endpoints insist on
-        return {"role": role, "content": "".join(map(str, parts))}
+        return message.openai_fields("".join(map(str, parts)))
     joined: list[Part] = []  # or the endpoint puts line breaks of its own between texts
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         joined += ["".join(map(str, run))] if is_text else run  # noqa: B031
-    return {"role": role, "content": [_content(part) for part in joined if part != ""]}
+    return message.openai_fields([_content(part) for part in joined if part != ""])
 
 
 def _content(part: Part) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from magus.profile import load_profile
+from magus.profiles import load_profile
 from magus_engines.diffusion import audioldm, stable_diffusion, wan
 from magus_engines.diffusion.footprint import footprint
 from magus_engines.diffusion.recipe import Recipe

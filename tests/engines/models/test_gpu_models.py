@@ -3,7 +3,7 @@
 import asyncio
 import json
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from bench import calibrate, random_omni
 from magus import Magus
 from magus_engines.runners.fused.runner import FusedDecoder
+from magus_runtime.core.sampling import SamplingParams
 from magus_runtime.llm.calls import TokenCallback
 from magus_runtime.llm.messages import Message, Prompt
 from magus_runtime.media.clips import Video
@@ -131,14 +132,14 @@ def every_kind_of_call(model, num_tokens, media=()):
     """The replies, and the likeliest tokens at each place of the last with their scores."""
     request, prompt, top = model.session(), prompt_of(model, media), []
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 50}
-    sampled = {"temperature": 0.8, "ignore_end": True}
-    tap = TokenCallback(lambda *seen: top.append(seen), num_alternatives=3)
+    sampled = partial(request.generate, prompt, num_tokens, ignore_eos=True)
+    on_token = TokenCallback(lambda *seen: top.append(seen), num_alternatives=3)
     replies = together(
-        request.generate(prompt, num_tokens, ignore_end=True),
+        request.generate(prompt, num_tokens, ignore_eos=True),
         request.generate(prompt, num_tokens, schema),
-        request.generate(prompt, num_tokens, schema, temperature=0.8, top_p=0.7),
-        *(request.generate(prompt, num_tokens, **sampled, top_p=0.3, seed=s) for s in (1, 2)),
-        request.generate(prompt, num_tokens, **sampled, tap=tap),
+        request.generate(prompt, num_tokens, schema, sampling=SamplingParams(0.8, 0.7)),
+        *(sampled(sampling=SamplingParams(0.8, 0.3, s)) for s in (1, 2)),
+        request.generate(prompt, num_tokens, **sampled, on_token=on_token),
     )
     return [reply.tokens for reply in replies], top
 

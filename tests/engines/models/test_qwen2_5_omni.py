@@ -23,9 +23,10 @@ from magus_engines.models.qwen2_5_omni.vision import patch_layout
 from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
 from magus_engines.storage.cache import EngineCache
-from magus_runtime.llm.calls import ChooseCall, RequestUsage
+from magus_runtime.core.call import EncodedPrompt, RequestUsage
+from magus_runtime.llm.calls import ChooseCall
 from magus_runtime.llm.local import LocalModel, ModelOptions
-from magus_runtime.llm.messages import EncodedPrompt, Message, Prompt
+from magus_runtime.llm.messages import Message, Prompt
 from magus_runtime.media import Picture
 from magus_runtime.media.clips import Sound, Video
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from magus import InputError
+from magus.pipeline.request import AskRequest
 from magus_engines.runners import bucketed_tower
 from magus_engines.runners.fused import check, ops, runner
 from magus_engines.runners.plain import PlainDecoder
@@ -28,7 +29,7 @@ def _new_machine(fast_cuda, monkeypatch, tmp_path):
 def ask(service, photos):
     def ask_with(**keys):
         own = service(**keys)
-        job = own.prepare("What is this?", photos[0], None, own.settings({"threshold": 0}))
+        job = own.prepare(AskRequest("What is this?", own.settings({"threshold": 0}), [photos[0]]))
         return own.model(), asyncio.run(job.run())
 
     return ask_with

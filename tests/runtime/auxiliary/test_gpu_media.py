@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from magus import Magus, open_media
-from magus.cli.find import find as find_ranges
+from magus.cli.find import find_ranges
 from magus_engines.diffusion import offload
 from magus_runtime.media import dali
 from magus_runtime.media.clips import Sound

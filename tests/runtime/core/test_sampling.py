@@ -6,8 +6,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 from magus_kernels.picks import NO_MASK
-from magus_runtime.core.sampling import pack
-from magus_runtime.llm.calls import Pick
+from magus_runtime.core.sampling import Pick, pack
 
 VOCAB = 100
 LOGITS = 3 * torch.randn(3, VOCAB, generator=torch.Generator().manual_seed(0))

@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from magus_engines.layers.step import Group, Step
 from magus_engines.runners.grouping import Grouper, attention_cost
 from magus_engines.runners.padding import split_into_passes
+from magus_runtime.core.call import Call, EncodedPrompt, RequestUsage
 from magus_runtime.core.scheduler import Scheduler
-from magus_runtime.llm.calls import Call, RequestUsage
-from magus_runtime.llm.messages import EncodedPrompt
 from magus_runtime.multimodal.pieces import Piece, Span
 
 

@@ -22,13 +22,14 @@ from hypothesis import strategies as st
 from bench.forced import user_prompt
 from magus_engines.layers.step import NO_SLOT
 from magus_engines.placement import Placement
+from magus_runtime.core.call import EncodedPrompt, RequestUsage
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.priority import PriorityGate
+from magus_runtime.core.sampling import SamplingParams
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.core.step_loop import StepLoop
-from magus_runtime.llm.calls import ChooseCall, GenerateCall, RequestUsage
+from magus_runtime.llm.calls import ChooseCall, GenerateCall
 from magus_runtime.llm.constraints import Constraint
-from magus_runtime.llm.messages import EncodedPrompt
 
 VOCAB, END = 6, 0
 TOKENIZER = SimpleNamespace(end_tokens=[END], decode=str)
@@ -95,7 +96,7 @@ def alone(prompt, max_tokens, has_grammar):
 def generation(prompt, max_tokens, has_grammar=False, usage=None):
     constraint = NeverTwice() if has_grammar else Constraint()
     given = usage or RequestUsage(), EncodedPrompt(prompt), TOKENIZER, max_tokens, constraint
-    return GenerateCall(*given, temperature=0, seed=0)
+    return GenerateCall(*given, SamplingParams())
 
 
 def loop_in_this_thread(overlaps, pool_tokens=200, step_tokens=50):
@@ -192,10 +193,10 @@ def test_on_a_gpu_answers_outrank_other_work_and_a_step_is_waited_for_once(
     fast_cuda, load, photos, stream_priority, priority
 ):
     model = load(device="cuda", step_tokens=16, stream_priority=stream_priority)
-    sample = partial(model.session().generate, user_prompt(model, "Hi", photos[:1]), 4, top_p=0.9)
+    sample = partial(model.session().generate, user_prompt(model, "Hi", photos[:1]), 4)
 
     async def sample_many():
-        await asyncio.gather(*(sample(temperature=1, seed=seed) for seed in range(6)))
+        await asyncio.gather(*(sample(sampling=SamplingParams(1, 0.9, seed)) for seed in range(6)))
 
     fast_cuda.reset()
     asyncio.run(sample_many())

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from bench.forced import forced_logits, mean_kl, user_prompt
 from magus import InputError, MagusError
+from magus_runtime.core.sampling import SamplingParams
 from magus_runtime.llm.local import PromptTooLongError
 from tests.helpers.tiny import CONTEXT_TOKENS, TOKENS_PER_TILE
 
@@ -22,8 +23,9 @@ FORCED = [11, 4000, 49_000, 7, 7, 1234]
 both_backends = pytest.mark.parametrize("backend", ["torch", "onnx"])
 
 
-def generate(model, *prompts, max_tokens=8, **options):
+def generate(model, *prompts, max_tokens=8, temperature=0, seed=0, **options):
     """All at once, each as its own request."""
+    options["sampling"] = SamplingParams(temperature, seed=seed)
 
     async def gather():
         calls = (model.session().generate(prompt, max_tokens, **options) for prompt in prompts)
@@ -102,7 +104,7 @@ def test_the_end_token_is_left_out_of_text_and_confidence(load, length):
     (ended,) = generate(model, prompt)
     assert (ended.tokens, ended.is_complete) == (whole.tokens[:length], True)
     assert ended.confidence == pytest.approx(sum(whole.probabilities[:length]) / 3, rel=1e-4)
-    assert len(generate(model, prompt, ignore_end=True)[0].tokens) == 8
+    assert len(generate(model, prompt, ignore_eos=True)[0].tokens) == 8
 
 
 def test_choose_sums_spellings_and_normalises(load, reference, photos):
@@ -222,7 +224,9 @@ def test_cancelling_frees_the_kv_and_spares_the_sibling(load):
     want = generate(model, prompt, max_tokens=20)
 
     async def run():
-        doomed = asyncio.create_task(model.session().generate(prompt, 900, temperature=1.0))
+        doomed = asyncio.create_task(
+            model.session().generate(prompt, 900, sampling=SamplingParams(1.0))
+        )
         sibling = asyncio.create_task(model.session().generate(prompt, 20))
         await model.session().generate(prompt, 3)
         doomed.cancel()
@@ -243,7 +247,7 @@ def test_a_scan_gives_way_until_its_turn_is_due(load, monkeypatch, next_turn_at,
 
     async def run():
         await asyncio.gather(
-            short.generate(user_prompt(model, "Hi"), 10, ignore_end=True),
+            short.generate(user_prompt(model, "Hi"), 10, ignore_eos=True),
             scan.generate(user_prompt(model, "Look on. " * 100), 1),
         )
 
@@ -281,7 +285,7 @@ def test_closing_fails_the_calls_in_flight(service):
     prompt = user_prompt(model, "Hi")
 
     async def run():
-        long = asyncio.create_task(model.session().generate(prompt, 1000, ignore_end=True))
+        long = asyncio.create_task(model.session().generate(prompt, 1000, ignore_eos=True))
         await model.session().generate(prompt, 1)
         model.close()
         await long

@@ -10,7 +10,8 @@ from typing import get_args
 import pytest
 
 from magus import InputError, Magus, MagusError
-from magus_runtime.llm.client import NoChoiceError, Role
+from magus.profile import Role
+from magus_runtime.llm.client import NoChoiceError
 from magus_runtime.llm.messages import Message, Prompt
 from tests.helpers import colour_sense, videos
 from tests.helpers.serving import served, stand_in
