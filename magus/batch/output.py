@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,10 +44,12 @@ class AnswerFile:
         with suppress(OSError):  # only a row that has already failed to be written is left to flush
             self._file.close()
 
-    def require_settings(self, settings: dict[str, Any]) -> None:
+    def require_settings(
+        self, settings: dict[str, Any], is_redone: Callable[[OutputRow], bool] = lambda row: False
+    ) -> None:
         """Settings that a row does not record came after it, and do not count against it."""
         current = _flat(settings)
-        for row in self.rows:
+        for row in filterfalse(is_redone, self.rows):
             for name, value in _flat(row.get("settings", {})).items():
                 if current.get(name) != value:
                     raise InputError(

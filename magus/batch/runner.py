@@ -97,7 +97,10 @@ class BatchRunner:
         self._notes = [f"id {row.id!r}: {warning}" for row in rows for warning in row.warnings]
         with closing(AnswerFile(self.out)) as file:
             settings, by_id = self.settings_record(), {row.id: row for row in rows}
-            file.require_settings(settings)
+            # Another speech model may be just what a row that missed its input needs.
+            file.require_settings(
+                settings, lambda old: bool(missed_input(old) and old["id"] in by_id)
+            )
             file.keep_only(lambda old: "error" not in old and self.keeps(old, by_id.get(old["id"])))
             for error in line_errors:
                 file.append({"id": None, "error": error})

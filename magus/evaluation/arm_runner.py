@@ -133,7 +133,8 @@ class ArmRunner(BatchRunner):
             seconds = self._clock.read_s(-1) - self._started_s.pop(row.id)
             node_costs = self._node_costs.pop(row.id, {})
         answer["cost"] = {"seconds": seconds} | {name: answer["usage"][name] for name in COUNTS}
-        answer["node_costs"] = [cost for _, cost in sorted(node_costs.items())]
+        if not await in_thread(self._has_long_recording, self._items[row.id].media):
+            answer["node_costs"] = [cost for _, cost in sorted(node_costs.items())]
         answer["indexing_s"] = self._indexing_s.get(row.id, 0)
         if target:
             (artifact,) = answer["artifacts"]

@@ -118,7 +118,7 @@ class Perception:
     ) -> Percept:
         """Within an equal share of the tokens, in a prompt with that many media. It blocks.
 
-        A recording's `subtitles` take the place of its transcription.
+        A recording is heard besides its `subtitles`, which need not be what is said.
         """
         percept = Percept()
         if isinstance(source, Picture):
@@ -134,7 +134,7 @@ class Perception:
             if source.kind == "video":
                 self._watch(source, num_media, percept)
             if source.has_audio:
-                self._listen(source, percept, language, is_subtitled=bool(subtitles))
+                self._listen(source, percept, language)
         if subtitles:
             self._read(subtitles, num_media, percept)
         percept.warnings += source.warnings
@@ -206,13 +206,7 @@ class Perception:
         times_s = [(index + 0.5) * gap_s for index in range(count)]
         return times_s, video.frames_at(times_s, FRAME_PIXELS)
 
-    def _listen(
-        self,
-        source: Audible | Watchable,
-        percept: Percept,
-        language: str | None,
-        is_subtitled: bool,
-    ) -> None:
+    def _listen(self, source: Audible | Watchable, percept: Percept, language: str | None) -> None:
         """As text. Either listener may fail, and the other is still heard."""
         heard_s = self._heard_s(source, percept)
         tracks = sound_tracks(source, RATE_HZ, heard_s)
@@ -235,13 +229,11 @@ class Perception:
             return self._clap.name_sounds(loudest)
 
         cues = names = None
-        if not is_subtitled and (
-            heard := ask(self._whisper, lambda: self._transcribe(tracks, language), "speech")
-        ):
+        if heard := ask(self._whisper, lambda: self._transcribe(tracks, language), "speech"):
             cues = heard.cues
             percept.warnings += heard.warnings
         if peak >= _FAINT:
-            is_all = source.kind == "audio" and not (cues or is_subtitled)
+            is_all = source.kind == "audio" and not cues
             names = ask(self._clap, name_sounds, "sound" if is_all else OTHER_SOUND)
         subject = "video" if source.kind == "video" else "recording"
         if names:

@@ -35,6 +35,7 @@ def subtitles_beside(path: MediaPath, language: str | None = None) -> list[Path]
         if tagged.fullmatch(stem) and not file.name.startswith(others)
     )
     tags = {file: re.split("[._-]", file.stem[len(video.stem) :].lower()) for file in own}
+    own = [file for file in own if "forced" not in tags[file]]  # those leave most speech out
     return [file for file in own if language in tags[file]] or own
 
 

@@ -5,7 +5,7 @@ import os
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from textwrap import wrap
 from typing import NamedTuple
@@ -32,8 +32,8 @@ class Prepared(NamedTuple):
 
 class Transcript:
     def __init__(self, cues: list[Cue]) -> None:
-        """The cues are in the order of their starts."""
-        self.cues = cues
+        """The cues are in the order of their starts. Streamed segments repeat some."""
+        self.cues = cues = [cue for cue, _ in groupby(cues)]
         self._latest_ends_s = list(accumulate((cue.end_s for cue in cues), max))
         self._prepared: Prepared | None = None
         self._lock = threading.Lock()

@@ -1,5 +1,6 @@
 """Receiving a JSON body, within limits that keep its parsing from holding up the event loop."""
 
+import re
 import string
 from collections.abc import Callable
 
@@ -17,6 +18,7 @@ SPARE_CHARS = 500_000  # that a body may have besides its media and `serve.max_t
 _UNCOUNTED = f"{string.ascii_letters}{string.digits}+/-_=\\ \t\r\n".encode() + bytes(
     range(128, 192)
 )
+_NUMBER = re.compile(rb"[\[,:][\s-]*+(\d*+)")  # its digits count, since long ones are slow to parse
 
 
 async def read_json_body(
@@ -24,6 +26,7 @@ async def read_json_body(
 ) -> list[bytes]:
     """`hold` is told the size of each chunk."""
     chunks, num_bytes, num_chars = list[bytes](), 0, 0
+    opening = b""  # of a number that may go on in the next chunk
     _require_small(int(headers.get("content-length", 0)), limits)
     while True:
         if (message := await receive())["type"] == "http.disconnect":
@@ -31,7 +34,10 @@ async def read_json_body(
         chunks.append(chunk := message.get("body", b""))
         hold(len(chunk))
         _require_small(num_bytes := num_bytes + len(chunk), limits)
-        num_chars += len(chunk.translate(None, _UNCOUNTED))
+        if (counted := chunk.translate(None, _UNCOUNTED)) or opening:
+            num_chars += len(counted) + sum(map(len, _NUMBER.findall(opening + chunk)))
+            opening = (opening + chunk).rstrip(b"0123456789- \t\r\n")[-1:]
+            opening = opening if opening in b"[,:" else b""
         if num_chars > limits.max_text_chars + SPARE_CHARS:
             raise ApiError(
                 413,

@@ -231,3 +231,19 @@ def test_a_row_that_a_listener_failed_is_counted_and_redone(
         broken.discard(mended)
         assert (batch.run(), summary in batch.stderr) == (status, True), batch.stderr
         assert ("names of sounds" in batch.stderr) == (broken == {"sound"})
+
+
+def test_a_deaf_row_is_redone_with_another_speech_model(
+    tmp_path, run_magus, profile, hearing_keys, monkeypatch
+):
+    def hear(whisper, *_):
+        if whisper.name == "gone":
+            raise ModelError("cannot load it; check hearing.speech")
+        return Heard([Cue(0, 1, "hello")], "en", [])
+
+    monkeypatch.setattr(Whisper, "hear", hear)
+    noise = Sound(np.random.default_rng(0).normal(0, 0.1, 160_000), 16_000)
+    heard = row("heard", media=str(save_media(noise, tmp_path, "a")))
+    for keys, status in (hearing_keys | {"hearing__speech": "gone"}, 1), (hearing_keys, 0):
+        (batch := Batch(tmp_path, run_magus, profile(**keys))).write(heard)
+        assert batch.run() == status, batch.stderr

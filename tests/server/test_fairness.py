@@ -1,5 +1,6 @@
 """What one client sends costs the others nothing. The times are the soak's business."""
 
+import asyncio
 import threading
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
@@ -8,6 +9,9 @@ import pytest
 
 from bench.serving.launch import wait_for
 from magus.pipeline import inputs, transcript
+from magus.profiles import load_profile
+from magus.server.errors import ApiError
+from magus.server.json_body import read_json_body, replaying
 from tests.helpers import videos
 from tests.helpers.serving import BASE, encoded, served, user
 
@@ -102,3 +106,17 @@ def test_long_subtitles_are_prepared_once_and_off_the_loop(profile, index_keys, 
         for content, cause in (text, "may have 1 MiB"), ("WEBVTT\n\n", "no text"):
             response = server.http.post("/v1/files", files={"file": content.encode()})
             assert (response.status_code, cause in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("chunk_bytes", [7, 4001, 2**20])
+def test_digits_count_to_the_limit_in_numbers_and_not_in_base64(chunk_bytes):
+    def read(body):
+        chunks = [body[start : start + chunk_bytes] for start in range(0, len(body), chunk_bytes)]
+        receive = replaying(chunks, None)
+        return asyncio.run(
+            read_json_body(receive, {}, load_profile("small").serve, lambda size: None)
+        )
+
+    assert read(b'["data:;base64,A' + b"9" * 900_000 + b'"]')
+    with pytest.raises(ApiError, match="besides its media"):
+        read(b"[" + b",".join([b"9" * 4000] * 225) + b"]")

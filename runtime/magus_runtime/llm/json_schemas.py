@@ -20,6 +20,10 @@ _TABLES = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINERS = ("anyOf", "oneOf", "allOf", "$ref")
 _FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_NAME_PATTERNS = {
+    "uuid": r"^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$",
+    "date": r"^[12][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$",
+}
 _PLAIN_NAME = r"[^\x00-\x1f]"
 
 
@@ -46,8 +50,12 @@ def for_grammar(root: Mapping[str, Any]) -> dict[str, Any]:
             return _with_names(new, _resolved(new.pop("propertyNames"), root))
         listed = new.get("properties") or {}
         is_whole = id(schema) not in parts and new.keys().isdisjoint(_COMBINERS)
-        needs_more = new.get("minProperties", 0) > len(listed)
-        if listed and is_whole and not needs_more and "additionalProperties" not in new:
+        has_room = "properties" in new and new.get("minProperties", 0) <= len(listed)
+        if (
+            is_whole
+            and (has_room or "patternProperties" in new)
+            and "additionalProperties" not in new
+        ):
             new["properties"] = listed | {n: {} for n in new.get("required", ()) if n not in listed}
             new["additionalProperties"] = False
         return new
@@ -70,6 +78,8 @@ def is_unique_at(root: Schema, path: tuple[str | int, ...]) -> bool:
 
 def _with_names(schema: dict[str, Any], names: Schema) -> dict[str, Any]:
     names = {} if names is True else {"enum": []} if names is False else dict(names)
+    if pattern := _NAME_PATTERNS.get(str(names.get("format")).removesuffix("4")):
+        names.setdefault("pattern", pattern)
     for annotation in ("type", "title", "description", "format"):
         names.pop(annotation, None)
     if not names:

@@ -20,6 +20,7 @@ from magus_runtime.media.files import FELL_BACK, MediaPath, cut_off, unreadable
 from magus_runtime.media.frames import FrameReader
 from magus_runtime.media.mixing import mono_blocks
 from magus_runtime.media.subtitles import cues_of
+from magus_runtime.media.timed_text import LongCueError
 from magus_runtime.media.timeline import Timeline, scan
 
 
@@ -37,7 +38,7 @@ class Recording:
             try:
                 track = container.subtitles
                 return cues_of(container.packets(track), self._timeline.origin_s) if track else []
-            except (av.FFmpegError, UnicodeError):
+            except (av.FFmpegError, UnicodeError, LongCueError):
                 self._warn("has a subtitle track that is damaged or not UTF-8; it was passed over")
                 return []
 

@@ -27,7 +27,7 @@ _OPENING = re.compile(
     re.IGNORECASE,
 )
 # SubStation's markup is in braces, unless they are escaped.
-_MARKUP = re.compile(r"\{[^{}]*\\p[1-9][^{}]*\}[^{]*|\\[Nnh{}]|\{[^{}]*\}|\u2060")
+_MARKUP = re.compile(r"\{(?=[^{}]*?\\p[1-9])[^{}]*+\}[^{]*|\\[Nnh{}]|\{[^{}]*\}|\u2060")
 _ESCAPES = {r"\N": "\n", r"\n": "\n", r"\h": " ", r"\{": "{", r"\}": "}"}
 
 
@@ -64,11 +64,14 @@ def required_format(path: MediaPath) -> str:
 def open_subtitles(path: MediaPath, encoding: str | None = None) -> Subtitles:
     """A byte-order mark decides the encoding, or else `encoding`, or else it is UTF-8."""
     format_, text, unread = required_format(path), _read_text(path, encoding), list[int]()
-    if format_ == "ass":
-        cues = _substation_cues(path, text)
-    else:
-        cues, unread = timed_text.parse(text, is_webvtt=format_ == "webvtt")
-        cues = _as_said(cues)
+    try:
+        if format_ == "ass":
+            cues = _substation_cues(path, text)
+        else:
+            cues, unread = timed_text.parse(text, is_webvtt=format_ == "webvtt")
+            cues = _as_said(cues)
+    except timed_text.LongCueError as error:
+        raise unreadable(path, str(error)) from None
     more = len(unread) - _LINES_NAMED
     lines = ", ".join(map(str, unread[:_LINES_NAMED])) + f" and {more:,} more" * (more > 0)
     fault = f"text without a readable time, after line {lines}"
@@ -97,7 +100,7 @@ def cues_of(packets: Iterable[Any], origin_s: float = 0) -> list[Cue]:
             texts = [timed_text.plain_text(bytes(packet).decode())]
         else:
             texts = [_substation_text(event.ass.decode()) for event in packet.decode()]
-        for text in filter(None, texts):
+        for text in map(timed_text.checked_length, filter(None, texts)):
             cues[Cue(round(max(0, start_s), 3), round(max(0, end_s), 3), text)] = None
     return _as_said(cues)
 

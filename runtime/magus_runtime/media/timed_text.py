@@ -15,23 +15,37 @@ from magus_runtime.concurrency import check_cancelled
 from magus_runtime.media.clips import Cue
 
 _STANDARD_TIME = r"(?:(\d{1,9}):)?([0-5]\d):([0-5]\d)\.(\d{3})(?!\d)"
-_TYPED_TIME = r"(?:(\d{1,9}):)?([0-5]?\d):([0-5]?\d)(?:[,.:](\d{1,9}))?(?![\d:])"
+_TYPED_TIME = r"(?:(\d{1,9}):)?([0-5]?\d):([0-5]?\d)(?:[,.:](\d{1,9}))?(?![\d:]|[,.]\d)"
+_TYPED_ARROW = r"(?:[-\u2013\u2014]++ ?>|\u2192)"  # word processors join the dashes
 _STANDARD_TIMES = re.compile(rf"[ \t\f]*{_STANDARD_TIME}[ \t\f]*-->[ \t\f]*{_STANDARD_TIME}", re.A)
-_TYPED_TIMES = re.compile(rf"[ \t\f]*{_TYPED_TIME}[ \t\f]*-+ ?>[ \t\f]*{_TYPED_TIME}", re.A)
-# The lines that begin a cue, well or badly. In SubRip, an arrow may also be text.
-_WEBVTT_HEAD = re.compile(r"\n((?=[^\n]*?-->).*)")
-_SUBRIP_HEAD = re.compile(r"\n([ \t]*+[-\d]++:[\d:,. \t]++-++ ?>.*)")
-_NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
+_TYPED_TIMES = re.compile(
+    rf"[ \t\f]*{_TYPED_TIME}[ \t\f]*{_TYPED_ARROW}[ \t\f]*{_TYPED_TIME}", re.A
+)
+# The lines that begin a cue, well or badly. Any other arrow is text.
+_WITHOUT_ARROW = r"(?:\d++:\d\d:\d\d[,.]\d++[^\w\n]*+){2}"
+_TIMES_LINE = rf"[ \t]*+(?:[-\d]++:[\d:,. \t]++{_TYPED_ARROW}|{_WITHOUT_ARROW})"
+_SUBRIP_HEAD = re.compile(rf"\n({_TIMES_LINE}.*)")
+_WEBVTT_HEAD = re.compile(  # a note may hold times if it has a space in the arrow
+    rf"\n((?:(?={_TIMES_LINE})(?!.*- >)|(?=.*?-->)(?=.*?\d:\d++[:.]\d|.*+\n{_TIMES_LINE})).*)"
+)
+_NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION|WEBVTT)(\s|$)")  # joined segments repeat the header
+_MAX_CUE_CHARS = 200_000  # a longer one would hold the GIL for too long
 
 _MAY_BE_MARKUP = re.compile(r"[<{&\\]")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
 _TAG = re.compile(
-    r"</?(?:[bciusv]|font|lang|ruby|rt|span|em|strong)(?:[\s.][^<>]*)?>|<\d+:[\d:.]+>"
-    r"|\{\\[^{}]*\}|\{[A-Z]:[^{}]*\}",  # the codes of SubStation and MicroDVD, which SubRip borrows
+    r"</?(?:[bciuv]|(?-i:s)|ruby|rt|em|strong)(?:\.[^\s<>]*)?\s*>|<\d+:[\d:.]+>"
+    r"|</?(?:font|lang|span)(?:[\s.][^<>]*)?>"
+    r"|\{(?:\\|[cfpsy]:(?! ))[^{}]*\}",  # SubRip borrows these from SubStation and MicroDVD
     re.IGNORECASE,
 )
-_BREAK = re.compile(r"<br ?/?>|\\N", re.IGNORECASE)
+_BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
+_LITERAL_BACKSLASH = re.compile(r":\\|\\[^N]")  # as in a path, where \N is no line break
 _REFERENCE = re.compile(r"&#?\w{1,32};")
+
+
+class LongCueError(ValueError):
+    pass
 
 
 class Parsed(NamedTuple):
@@ -40,8 +54,10 @@ class Parsed(NamedTuple):
 
 
 def parse(text: str, is_webvtt: bool) -> Parsed:
-    text = "\n" + text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "\ufffd")
-    if len(list(islice(_VOICE.finditer(text), 2))) == 1 < text.count("-->"):
+    for ending in "\r\r\n", "\r\n", "\r":
+        text = text.replace(ending, "\n")
+    text = "\n" + text.replace("\0", "\ufffd")
+    if len(list(islice(_VOICE.finditer(text), 2))) == 1 < text.count("->"):
         text = _VOICE.sub("", text)  # a lone tag among untagged cues tells no speakers apart
     start = text[:4096].upper().find("WEBVTT") if is_webvtt else 0
     heads = partial((_WEBVTT_HEAD if is_webvtt else _SUBRIP_HEAD).finditer, text, start)
@@ -53,7 +69,7 @@ def parse(text: str, is_webvtt: bool) -> Parsed:
     for head, following in pairwise(chain(heads(), [None])):  # lazily, which frees the GIL
         assert head
         check_cancelled()
-        body = text[head.end() : following.start() if following else len(text)]
+        body = checked_length(text[head.end() : following.start() if following else len(text)])
         words, is_whole = _cue_text(body, is_webvtt, is_last=following is None)
         if (times := pattern.match(head[1])) and (words := plain_text(words)):
             fields = times.groups("0")
@@ -69,9 +85,16 @@ def plain_text(marked_up: str) -> str:
     if not _MAY_BE_MARKUP.search(marked_up):
         return "\n".join(_nonempty_lines(marked_up))
     text = _BREAK.sub("\n", marked_up)
-    text = _TAG.sub("", _VOICE.sub(lambda voice: speaker_label(voice[1]), text))
+    text = _TAG.sub("", _VOICE.sub(lambda voice: f"\n{speaker_label(voice[1])}", text))
+    text = text if _LITERAL_BACKSLASH.search(text) else text.replace("\\N", "\n")
     text = _REFERENCE.sub(lambda reference: html.unescape(reference[0]), text)
     return "\n".join(_nonempty_lines(text))
+
+
+def checked_length(text: str) -> str:
+    if len(text) > _MAX_CUE_CHARS:
+        raise LongCueError(f"one subtitle may have {_MAX_CUE_CHARS:,} characters; split it")
+    return text
 
 
 def speaker_label(name: str) -> str:

@@ -9,6 +9,7 @@ import torch
 
 from magus import InputError, open_media
 from magus.agents.replies import words_of
+from magus.pipeline.sidecars import subtitles_beside
 from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.speech import vad
 from magus_runtime.auxiliary.speech.transcription import transcribe
@@ -146,3 +147,33 @@ def test_a_short_upload_is_transcribed_once_and_not_on_disk(
             reply = server.chat(messages=messages, **fields)
             assert "a voice at 00:03 could not be made out" in reply.magus["warnings"][0]
     assert (languages, list(tmp_path.glob("cache/indexes/*"))) == ([None, "nl"], [])
+
+
+def test_a_second_language_in_one_window_is_heard_in_its_own(whisper, sentences, shared_data):
+    german = open_media(shared_data / "input-cases/german.flac").waveform(RATE_HZ)
+    english, said = sentences[3]
+    alone = set(words_of(" ".join(cue.text for cue in heard_in(whisper, german).cues)))
+    for first, second in (german, english), (english, german):
+        cues, _ = heard_in(whisper, np.concatenate([first, hiss(1), second]))
+        heard = set(words_of(" ".join(cue.text for cue in cues)))
+        assert all(len(words & heard) > 0.6 * len(words) for words in (said, alone))
+
+
+def test_tracks_that_differ_by_a_word_are_both_kept():
+    said = iter(["We leave on the first train", "We leave on the last train", "the last train"])
+    tracks = [[hiss(9, 0.1)]] * 3
+    cues, _ = transcribe(tracks, lambda window, last: Heard([Cue(0, 3, next(said))], "en", []))
+    assert [cue.text.split()[-2] for cue in cues] == ["first", "last"]
+
+
+def test_subtitles_that_are_not_the_speech_do_not_silence_it(
+    service, hearing_keys, sentences, tmp_path
+):
+    sound, said = sentences[3]
+    path = videos.with_sound_tracks(tmp_path / "a.mka", (sound, "und"))
+    perception = service(**hearing_keys).models().perception
+    prompt = "".join(perception.perceive(open_media(path), 1, None, [Cue(0, 1, "ISO 400")]).parts)
+    assert "ISO 400" in prompt
+    assert len(said & set(words_of(prompt))) > 0.7 * len(said)
+    (tmp_path / "a.en.forced.srt").write_text(videos.srt((0, 1, "Exit")))
+    assert subtitles_beside(path) == []

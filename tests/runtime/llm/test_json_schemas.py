@@ -115,3 +115,19 @@ def test_an_object_stays_open_where_closing_it_would_refuse_what_is_asked():
 def test_what_cannot_be_kept_is_refused(write, schema):
     with pytest.raises(InputError, match="cannot use the JSON schema"):
         write(schema, 0)
+
+
+class Nothing(BaseModel):
+    pass
+
+
+class Keyed(BaseModel):
+    nothing: Nothing
+    by_id: dict[UUID4, bool] = Field(min_length=1, max_length=1)
+    by_code: dict[Annotated[str, Field(pattern="^[ab]$")], bool] = Field(min_length=1, max_length=1)
+
+
+def test_keys_fit_their_pydantic_types(write):
+    for seed in range(4):
+        written = write(Keyed.model_json_schema(), seed)
+        assert Keyed.model_validate(written).model_dump(mode="json") == written

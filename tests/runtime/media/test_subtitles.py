@@ -36,6 +36,10 @@ Dialogue: 0,0:00:01.00,0:00:02.50,Default,,0,0,0,,{\i1}Café{\i0} crème & thé
         SRT.encode(),
         SRT.replace("\n", "\r\n").encode("utf-8-sig"),
         SRT.replace("\n", "\r").encode(),
+        SRT.replace("\n", "\r\r\n").encode(),
+        SRT.replace("500 --> 01", "500 \u2014> 01").encode(),
+        VTT.replace("500 --> 01", "500 -> 01").encode(),
+        VTT.replace("\n01:02", "\nWEBVTT\nX-TIMESTAMP-MAP=MPEGTS:9\n\n01:02").encode(),
         SRT.encode("utf-16"),
         ("\ufeff" + SRT).encode("utf-16-be"),
         ("\n\n" + SRT.replace("\n", "  \n").rstrip()).encode(),
@@ -111,7 +115,7 @@ def test_text_is_kept_across_empty_lines_or_else_named(tmp_path, header):
 
 
 def test_a_damaged_webvtt_file_is_held_to_the_standard(tmp_path):
-    lines = "00:00:00.00 --> 00:00:01.000", "00:00.000 --> 00:01.000\0x", "x --> y"
+    lines = "00:00:00.00 --> 00:00:01.000", "00:00.000 --> 00:01.000\0x", "x --> 00:01.000"
     found = read(tmp_path, "WEBVTT\r" + "".join(f"{line}\rtext\0\r" for line in lines))
     assert (found.cues, "line 2, 6" in found.warnings[0]) == ([(0, 1, "text\ufffd")], True)
 
@@ -157,3 +161,43 @@ def test_live_captions_that_grow_are_read_once_and_a_refrain_each_time(tmp_path)
     assert texts("so", "so we", "so we left\nat", "at noon") == ["so", "we", "left\nat", "noon"]
     song = "Row", "Row", "Row\nyour boat", "Gently", "Gently", "down"
     assert texts(*song) == list(song)
+
+
+@pytest.mark.parametrize("header", ["", "WEBVTT\n\n"])
+def test_text_that_looks_like_syntax_stays(tmp_path, header):
+    texts = "Edit --> Undo", r"D:\News\nb.txt", "x <i or y> 2", "{B: 7} Vec<S>", "9:00 to 5:00"
+    found = read(tmp_path, header + videos.srt(*((n, n + 1, t) for n, t in enumerate(texts))))
+    assert ([cue.text for cue in found.cues], found.warnings) == (list(texts), [])
+
+
+@pytest.mark.parametrize("times", ["00:00:60,500 --> 00:01:02,000", "00:00:03,000 00:00:04,000"])
+def test_damaged_times_are_neither_guessed_nor_taken_for_text(tmp_path, times):
+    found = read(tmp_path, f"{videos.srt((1, 2, 'One'))}\n\n2\n{times}\nTwo\n")
+    assert (found.cues, len(found.warnings)) == ([(1, 2, "One")], 1)
+
+
+def test_a_huge_cue_is_refused(tmp_path):
+    for text in SRT, ASS:
+        with pytest.raises(MediaError, match="200,000 characters"):
+            read(tmp_path, text.replace("of text", "word " * 50_000))
+
+
+@pytest.mark.parametrize(
+    ("length_s", "gap_s", "shown", "said"),
+    [
+        (0.3, 0, ["<u>it is</u> too late", "it is <u>too</u> late", "it is too <u>late</u>"], None),
+        (1, 0, ["雨", "雨停了", "雨停了走吧"], ["雨", "停了", "走吧"]),
+        (2, 1, ["A", "A\nB", "B\nC", "C\nD"], ["A", "B", "C", "D"]),
+        (
+            1,
+            0,
+            ["No", "No way", "Run", "Run now", "Why"],
+            ["No", "No way", "Run", "Run now", "Why"],
+        ),
+    ],
+)
+def test_other_ways_of_rolling(tmp_path, length_s, gap_s, shown, said):
+    starts_s = (n * (length_s + gap_s) for n in range(len(shown)))
+    cues = ((s, s + length_s, text) for s, text in zip(starts_s, shown, strict=True))
+    found = read(tmp_path, videos.srt(*cues)).cues
+    assert [cue.text for cue in found] == (said or ["it is too late"])

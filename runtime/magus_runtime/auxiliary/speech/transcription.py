@@ -10,7 +10,6 @@ from magus_runtime.media.clips import Cue, Samples, clock
 
 VERSION = 2  # part of a stored transcript's key: raise it when other cues would be heard
 _TIMES_NAMED = 3
-_REPEATED_SHARE = 0.7  # of a cue's words; recorders store a mix beside its parts
 
 Hear = Callable[[SpeechWindow, str | None], Heard]  # also takes the language that was last spoken
 
@@ -37,10 +36,10 @@ def transcribe(tracks: Iterable[Iterable[Samples]], hear: Hear) -> Transcription
 
 
 def _is_among(cue: Cue, cues: list[Cue]) -> bool:
+    """Recorders store a mix beside its parts. One other word may be all that matters."""
     meanwhile = (c.text for c in cues if c.start_s < cue.end_s and c.end_s > cue.start_s)
-    said, words = set(_words(" ".join(meanwhile))), _words(cue.text)
-    return sum(word in said for word in words) >= _REPEATED_SHARE * len(words)
+    return _words(cue.text) <= _words(" ".join(meanwhile))
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))

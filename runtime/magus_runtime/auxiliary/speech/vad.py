@@ -38,6 +38,11 @@ class SpeechWindow(NamedTuple):
     samples: Samples  # levelled
     voiced: list[SampleRange]  # within it
 
+    def cut(self, start: int, stop: int) -> "SpeechWindow":
+        inside = ((max(a, start) - start, min(b, stop) - start) for a, b in self.voiced)
+        voiced = [(a, b) for a, b in inside if a < b]
+        return SpeechWindow(self.start_s + start / RATE_HZ, self.samples[start:stop], voiced)
+
 
 def windows(blocks: Iterable[Samples]) -> Iterator[SpeechWindow]:
     """What Whisper should hear, 30 s at most at a time. How the blocks are cut does not matter."""

@@ -4,6 +4,7 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from magus_runtime.media.clips import Cue, Samples
 _MAX_NO_SPEECH = 0.05  # where the detector has found no voice
 _NO_SPEECH, _MIN_LOGPROB, _MAX_COMPRESSION = 0.6, -1.0, 2.4  # the thresholds of Whisper's paper
 _SAME_LANGUAGE_LOG_ODDS = 2.0  # a few words alone are easily taken for another language
+_OTHER_LANGUAGE = 0.05  # two voices that give each other's language less are heard apart
+_SAMPLES_PER_STATE = 320  # of the encoder
 _MIN_SHARED_S = 0.5  # less is the margin around a voice
 _MIN_MISSED = 2 * RATE_HZ  # of a voice that cues cover in part; they end that far off
 
@@ -69,28 +72,50 @@ class Whisper(AudioModel):
         self, window: SpeechWindow, language: str | None = None, last_language: str | None = None
     ) -> Heard:
         """Without a `language`, in the one that is spoken. A skipped voice is tried again."""
-        processor, unclear_s = self._processor, []
+        cues, unclear_s = list[Cue](), list[float]()
         with self._lock, self._loaded() as model, _encoding_once(model.get_encoder()):
 
-            def listen(span: SampleRange, is_voiced: bool) -> tuple[list[Cue], str | None]:
-                check_cancelled()
-                samples, start_s = window.samples[slice(*span)], window.start_s + span[0] / RATE_HZ
-                inputs = processor(samples, sampling_rate=RATE_HZ, return_tensors="pt")
-                features = inputs.input_features.to(self._device)
+            def listen(part: SpeechWindow) -> tuple[list[Cue], str | None]:
+                features = self._features(part)
                 no_speech, spoken = _first_token(model, features, language, last_language)
-                if not is_voiced and no_speech > _MAX_NO_SPEECH:
+                if not part.voiced and no_speech > _MAX_NO_SPEECH:
                     return [], last_language
-                cues = self._decode(model, features, spoken, start_s, samples)
-                return [_without_pauses(cue, window) for cue in cues], spoken
+                cues = self._decode(model, features, spoken, part.start_s, part.samples)
+                return [_without_pauses(cue, part) for cue in cues], spoken
 
-            whole = 0, len(window.samples)
-            cues, spoken = listen(whole, bool(window.voiced))
-            last_language = spoken if cues else last_language
-            for span in _missed(window, cues):
-                cues += (more := [] if span == whole else listen(span, True)[0])
-                if not more and span[1] - span[0] >= _MIN_MISSED:
-                    unclear_s.append(window.start_s + span[0] / RATE_HZ)
+            for part in [window] if language else self._by_language(model, window):
+                last_language = last_language if part.start_s == window.start_s else None
+                heard, spoken = listen(part)
+                last_language = spoken if heard else last_language
+                for start, stop in _missed(part, heard):
+                    again = part.cut(start, stop)
+                    more = [] if stop - start == len(part.samples) else listen(again)[0]
+                    if not more and stop - start >= _MIN_MISSED:
+                        unclear_s.append(again.start_s)
+                    cues += more
+                cues += heard
         return Heard(sorted(cues), last_language, unclear_s)
+
+    def _features(self, window: SpeechWindow) -> Tensor:
+        check_cancelled()
+        inputs = self._processor(window.samples, sampling_rate=RATE_HZ, return_tensors="pt")
+        return inputs.input_features.to(self._device)
+
+    def _by_language(self, model: Any, window: SpeechWindow) -> list[SpeechWindow]:
+        """Whisper hears a window in one language. A voice's own encoder states tell its own."""
+        tokens = list(getattr(model.generation_config, "lang_to_id", {}).values())
+        spans = [(start, stop) for start, stop in window.voiced if stop - start >= _MIN_MISSED]
+        if len(spans) < 2 or not tokens:
+            return [window]
+        states = model.get_encoder()(self._features(window)).last_hidden_state
+        own = (states[:, a // _SAMPLES_PER_STATE : b // _SAMPLES_PER_STATE] for a, b in spans)
+        odds = (_first_logits(model, each)[tokens].softmax(dim=0) for each in own)
+        cuts = [
+            start
+            for (start, _), (one, other) in zip(spans[1:], pairwise(odds), strict=True)
+            if one[other.argmax()] * other[one.argmax()] < _OTHER_LANGUAGE**2
+        ]
+        return [window.cut(a, b) for a, b in pairwise([0, *cuts, len(window.samples)])]
 
     def _decode(
         self, model: Any, features: Tensor, language: str | None, start_s: float, samples: Samples
@@ -131,8 +156,7 @@ def _first_token(
 ) -> tuple[float, str | None]:
     """The probability of no speech, and the language, which is None if the model has only one."""
     config = model.generation_config
-    start = torch.tensor([[config.decoder_start_token_id]], device=features.device)
-    log_odds = model(features, decoder_input_ids=start).logits[0, 0].cpu()
+    log_odds = _first_logits(model, model.get_encoder()(features).last_hidden_state)
     no_speech = float(log_odds.softmax(dim=0)[config.no_timestamps_token_id - 1])
     tokens = {name.strip("<|>"): id_ for name, id_ in getattr(config, "lang_to_id", {}).items()}
     if language and language not in (tokens or ["en"]):
@@ -142,6 +166,11 @@ def _first_token(
     if last_language:
         log_odds[tokens[last_language]] += _SAME_LANGUAGE_LOG_ODDS
     return no_speech, list(tokens)[log_odds[list(tokens.values())].argmax()]
+
+
+def _first_logits(model: Any, states: Tensor) -> Tensor:
+    start = torch.tensor([[model.generation_config.decoder_start_token_id]], device=states.device)
+    return model(encoder_outputs=(states,), decoder_input_ids=start).logits[0, 0].cpu()
 
 
 def _without_pauses(cue: Cue, window: SpeechWindow) -> Cue:
