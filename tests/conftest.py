@@ -98,7 +98,7 @@ def hearing_keys(tiny_clap):
 
 
 @pytest.fixture(scope="session")
-def studio_keys(generators, hearing_keys):
+def generator_keys(generators, hearing_keys):
     """For `profile`: the tiny pipelines, and ears to judge their sound with."""
     from tests.helpers.tiny_diffusion import RECIPES
 

@@ -117,9 +117,9 @@ def small(profile):
 
 
 @pytest.mark.slow
-def test_an_answer_a_picture_and_a_sound_in_one_request(small, studio_keys, house, tmp_path):
+def test_an_answer_a_picture_and_a_sound_in_one_request(small, generator_keys, house, tmp_path):
     text = "What building is this? Then draw it in winter and give me the sound of its doorbell"
-    with small(**studio_keys) as magus:
+    with small(**generator_keys) as magus:
         result = magus.ask(text, house, depth=0, out=tmp_path)
     assert [(step.task, step.modality, step.uses) for step in result.plan] == [
         ("understand", "image", []),

@@ -26,7 +26,9 @@ def python_names():
             continue
         yield f"python {name} is {', '.join(base.__name__ for base in value.__bases__)}"
         for method, function in vars(value).items():
-            is_public = not method.startswith("_") or value is magus.Magus
+            is_public = not method.startswith("_") or (
+                value is magus.Magus and method.endswith("__")
+            )
             if inspect.isfunction(function) and is_public:
                 yield signature(f"{name}.{method}", function)
     yield from (f"python option {name}" for name in SearchOptions.__annotations__)

@@ -23,7 +23,7 @@ class Scripted:
         self.perceives, self.failing_batch = True, None
         monkeypatch.setattr(search, "judge", self.judge)
         for agent in ("extend", "rewrite", "rank"):
-            monkeypatch.setattr(search.prompting, agent, getattr(self, agent))
+            monkeypatch.setattr(search.prompt_writing, agent, getattr(self, agent))
 
     async def extend(self, model, modality, goal, max_tokens):
         return goal

@@ -50,9 +50,9 @@ def planned(monkeypatch):
 
 
 @pytest.fixture
-def ask(profile, studio_keys, tmp_path):
+def ask(profile, generator_keys, tmp_path):
     def run(text="a red kite", media=None, keys=None, **options):
-        with Magus(profile(**studio_keys | (keys or {}))) as magus:
+        with Magus(profile(**generator_keys | (keys or {}))) as magus:
             return magus.ask(
                 text, media, out=tmp_path / "out", **{"task": "auto", "depth": 0} | options
             )
@@ -142,14 +142,14 @@ def test_past_a_limit_the_step_is_skipped_and_the_setting_named(ask, planned, mo
 
 @pytest.mark.parametrize(("typed", "status"), [(b"y\n", 0), (b"\n", 2)])
 def test_on_a_terminal_it_asks(
-    run_magus, profile, studio_keys, tmp_path, monkeypatch, typed, status
+    run_magus, profile, generator_keys, tmp_path, monkeypatch, typed, status
 ):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, typed)
-    path = profile(**studio_keys, max_generation_s=0)
+    path = profile(**generator_keys, max_generation_s=0)
     with os.fdopen(terminal) as stdin, os.fdopen(keyboard):
         monkeypatch.setattr(sys, "stdin", stdin)
-        monkeypatch.setattr("magus.terminal.is_interactive", lambda: True)
+        monkeypatch.setattr("magus.cli.ask._is_interactive", lambda: True)
         code, _, err = run_magus(
             "ask", "a kite", "--task=image", "--profile", path, "--out", tmp_path
         )
@@ -157,7 +157,7 @@ def test_on_a_terminal_it_asks(
     assert (tmp_path / "a-kite.png").exists() == ("Denoising the image" in err) == (status == 0)
 
 
-def test_an_interrupted_search_leaves_its_best_file(profile, studio_keys, tmp_path, monkeypatch):
+def test_an_interrupted_search_leaves_its_best_file(profile, generator_keys, tmp_path, monkeypatch):
     is_judging = asyncio.Event()
 
     async def never(*_, **__):
@@ -171,7 +171,7 @@ def test_an_interrupted_search_leaves_its_best_file(profile, studio_keys, tmp_pa
         await asyncio.wait([task])
 
     monkeypatch.setattr(search, "judge", never)
-    with Magus(profile(**studio_keys)) as magus:
+    with Magus(profile(**generator_keys)) as magus:
         asyncio.run(interrupt(magus))
     assert Image.open(tmp_path / "a-kite.png").size == (32, 24)
 
@@ -244,8 +244,8 @@ def example(language):
     return code
 
 
-def test_the_documented_experts(profile, studio_keys, gullible, photos, tmp_path):
-    path = profile(**studio_keys)
+def test_the_documented_experts(profile, generator_keys, gullible, photos, tmp_path):
+    path = profile(**generator_keys)
     path.write_text(path.read_text() + example("toml"))
     options = {"threshold": 1, "actions": ["bird_expert", "lighting_expert"], "out": tmp_path}
     with Magus(path) as magus:

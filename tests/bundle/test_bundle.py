@@ -64,7 +64,7 @@ def confidence(profile, photo, **placement):
 # Runs commands, with any use of the network a failure. After each, it says what was imported.
 _OFFLINE = """
 import json, os, sys
-from magus.cli import app
+from magus.cli.app import app
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(9))
 for arguments in json.loads(sys.argv[1]):
     assert not app(arguments, standalone_mode=False)
@@ -180,9 +180,9 @@ def test_a_damaged_or_newer_one_is_refused(run_magus, bundle, name, damage, mess
 
 
 def test_generators_are_there_on_request_and_never_fetched(
-    run_magus, profile, keys, studio_keys, tmp_path
+    run_magus, profile, keys, generator_keys, tmp_path
 ):
-    out, own = tmp_path / "bundle", profile(**keys | studio_keys)
+    out, own = tmp_path / "bundle", profile(**keys | generator_keys)
     assert run_magus("export", "--profile", own, "--out", out, "--generator", "image")[0] == 0
     ask = ["ask", "A kite", "--threshold", 0, "--profile", out, "--out", tmp_path, "--task"]
     assert run_magus(*ask, "image")[0] == 0
@@ -227,9 +227,9 @@ def test_it_replaces_only_an_empty_folder_or_a_bundle(run_magus, profile, keys, 
     ],
 )
 def test_a_model_that_is_not_whole_is_not_exported(
-    profile, keys, studio_keys, tiny_vlm, tmp_path, key, pattern, message
+    profile, keys, generator_keys, tiny_vlm, tmp_path, key, pattern, message
 ):
-    keys = {"name": tiny_vlm} | keys | studio_keys
+    keys = {"name": tiny_vlm} | keys | generator_keys
     keys[key] = shutil.copytree(keys[key], tmp_path / "model")
     next(keys[key].glob(pattern)).unlink()
     with pytest.raises(InputError, match=message):

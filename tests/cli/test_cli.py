@@ -217,7 +217,7 @@ def test_a_plain_answer_is_printed_as_it_is_written(run_magus, profile, monkeypa
     asked = "ask", "Hello!", "--profile", profile(expansion="auto")
     text = json.loads(run_magus(*asked, "--json")[1])["text"]
     assert run_magus(*asked)[1] == f"{text}\n"
-    monkeypatch.setattr("magus.terminal.show_reply", lambda *_: None)
+    monkeypatch.setattr("magus.cli.ask._show_reply", lambda *_: None)
     assert run_magus(*asked)[1] == text
 
 

@@ -154,10 +154,10 @@ def test_a_long_video_benchmark_runs_the_ablation(evaluate, data, out, index_key
     assert json.loads((out / "symphony/predictions.json").read_text()) == {"1": "B"}
 
 
-def test_geneval_is_laid_out_for_its_scorer(evaluate, data, out, studio_keys):
+def test_geneval_is_laid_out_for_its_scorer(evaluate, data, out, generator_keys):
     records = [{"tag": "single_object", "prompt": p, "include": []} for p in ("a bench", "a cow")]
     save(data / "evaluation_metadata.jsonl", records)
-    status, report, _ = evaluate("geneval", "--limit", 1, "--depth", 0, **studio_keys)
+    status, report, _ = evaluate("geneval", "--limit", 1, "--depth", 0, **generator_keys)
     assert (status, report["items"]) == (0, 4)
     for arm in ("base", "extended", "search"):
         files = sorted(str(p.relative_to(out / arm)) for p in (out / arm).rglob("*.*"))
@@ -170,15 +170,15 @@ def test_geneval_is_laid_out_for_its_scorer(evaluate, data, out, studio_keys):
     samples = [(out / "base" / name).read_bytes() for name in files[1:]]
     assert len(set(samples)) == 4
     (out / "base" / files[1]).unlink()
-    evaluate("geneval", "--limit", 1, "--depth", 0, "--arms", "base", **studio_keys)
+    evaluate("geneval", "--limit", 1, "--depth", 0, "--arms", "base", **generator_keys)
     assert [(out / "base" / name).read_bytes() for name in files[1:]] == samples
 
 
-def test_vbench_and_audiocaps_get_their_kinds_of_file(evaluate, data, out, studio_keys):
+def test_vbench_and_audiocaps_get_their_kinds_of_file(evaluate, data, out, generator_keys):
     save(data / "VBench_full_info.json", [{"prompt_en": "A cat.", "dimension": ["color"]}])
     save(data / "test.csv", "audiocap_id,youtube_id,caption\n7,abc,Rain")
     for name in ("vbench", "audiocaps"):
-        assert evaluate(name, "--arms", "base", out=out / name, **studio_keys)[0] == 0
+        assert evaluate(name, "--arms", "base", out=out / name, **generator_keys)[0] == 0
     assert open_media(out / "vbench/base/A cat.-4.mp4").kind == "video"
     listed = json.loads((out / "audiocaps/base/files.jsonl").read_text())
     assert (open_media(listed["path"]).kind, listed["youtube_id"]) == ("audio", "abc")

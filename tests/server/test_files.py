@@ -83,7 +83,8 @@ def test_bad_uploads_are_refused_and_leave_nothing(serve, photos):
 
         form = {"Content-Type": "multipart/form-data; boundary=b"}
         opening = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
-        unsized = server.http.post("/v1/files", content=iter([opening, padded(2)[1]]), headers=form)
+        chunks = iter([opening, padded(2)[1], b"\r\n--b--\r\n"])
+        unsized = server.http.post("/v1/files", content=chunks, headers=form)
         cut_off = server.http.post("/v1/files", content=opening + padded(0)[1], headers=form)
         assert (unsized.status_code, "cut off" in cut_off.text) == (413, True)
         assert stored(server) == [kept.id, f"{kept.id}.json"]
@@ -213,16 +214,18 @@ def test_a_failure_to_index_shows_in_the_status(serve, story, tmp_path):
         assert ("<long_video.retrieval>" in message, str(tmp_path) in message) == (True, False)
 
 
-def test_a_broken_generator_is_the_servers_fault(serve, studio_keys, tmp_path, caplog):
-    with serve(**studio_keys | {"image__name": tmp_path}) as server:
+def test_a_broken_generator_is_the_servers_fault(serve, generator_keys, tmp_path, caplog):
+    with serve(**generator_keys | {"image__name": tmp_path}) as server:
         with pytest.raises(openai.InternalServerError, match=r"image\.name"):
             server.client.images.generate(prompt="a fox")
         assert server.chat(**BASE, messages=[user("Hi")]).choices
     assert str(tmp_path) in caplog.text
 
 
-def test_what_is_generated_can_be_fetched(serve, studio_keys):
-    with serve(**studio_keys, serve__preload=["image", "retrieval", "speech"], depth=0) as server:
+def test_what_is_generated_can_be_fetched(serve, generator_keys):
+    with serve(
+        **generator_keys, serve__preload=["image", "retrieval", "speech"], depth=0
+    ) as server:
         generate, side = server.client.images.generate, server.gateway.profile.image
         first, second = generate(prompt="a fox", n=2, extra_body={"seed": 1}).data
         content = base64.b64decode(first.b64_json)
@@ -240,12 +243,12 @@ def test_what_is_generated_can_be_fetched(serve, studio_keys):
         assert len(stored(server)) == 4
 
 
-def test_a_later_turn_works_on_what_was_generated(serve, studio_keys, monkeypatch):
+def test_a_later_turn_works_on_what_was_generated(serve, generator_keys, monkeypatch):
     goals = []
     monkeypatch.setattr(
         "magus.agents.job.Goal", lambda *given: goals.append(Goal(*given)) or goals[-1]
     )
-    with serve(**studio_keys, depth=0, task="image") as server:
+    with serve(**generator_keys, depth=0, task="image") as server:
         messages = [user("Draw a [quokka](x)")]
         reply = server.chat(model="magus", messages=messages)
         assert text_of(reply).count("](") == 1
@@ -257,8 +260,8 @@ def test_a_later_turn_works_on_what_was_generated(serve, studio_keys, monkeypatc
     assert all("quokka" in goal.description and "blue" in goal.description for goal in goals[1:])
 
 
-def test_a_full_quota_refuses_before_anything_is_generated(serve, studio_keys, monkeypatch):
-    with serve(**studio_keys, depth=0, serve__upload_quota_gib=MIB) as server:
+def test_a_full_quota_refuses_before_anything_is_generated(serve, generator_keys, monkeypatch):
+    with serve(**generator_keys, depth=0, serve__upload_quota_gib=MIB) as server:
         body = {"question": "a fox", "task": "image"}
         assert server.http.post("/v1/ask", json=body).status_code == 200
         assert server.client.images.generate(prompt="a fox").data
@@ -267,10 +270,10 @@ def test_a_full_quota_refuses_before_anything_is_generated(serve, studio_keys, m
         assert server.http.post("/v1/ask", json={"question": "Hi"}).status_code == 200
 
 
-def test_indexing_and_denoising_give_way_between_steps(serve, studio_keys, story, monkeypatch):
+def test_indexing_and_denoising_give_way_between_steps(serve, generator_keys, story, monkeypatch):
     pauses = []
     monkeypatch.setattr(PriorityGate, "yielder", lambda _: lambda: pauses.append(None))
-    with serve(**studio_keys | {"image__steps": 7}, depth=0) as server:
+    with serve(**generator_keys | {"image__steps": 7}, depth=0) as server:
         server.client.images.generate(prompt="a fox")
         assert len(pauses) >= 7
         pauses.clear()

@@ -100,7 +100,7 @@ def test_only_listed_hosts_are_fetched_from(profile, photos):
     assert set(calls) == {listed}
 
 
-def test_no_generated_request_gets_a_500(profile, studio_keys, index_keys):
+def test_no_generated_request_gets_a_500(profile, generator_keys, index_keys):
     statuses = Counter()
 
     @settings(max_examples=60, suppress_health_check=list(HealthCheck))
@@ -116,7 +116,7 @@ def test_no_generated_request_gets_a_500(profile, studio_keys, index_keys):
         response = case.call_and_validate(checks=[not_a_server_error], timeout=120)
         statuses[operation.label, response.status_code] += 1
 
-    with served(profile(**studio_keys | index_keys, serve__max_tokens=8, depth=0)) as server:
+    with served(profile(**generator_keys | index_keys, serve__max_tokens=8, depth=0)) as server:
         for found in schemathesis.openapi.from_url(
             f"{server.url}/openapi.json"
         ).get_all_operations():

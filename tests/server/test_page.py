@@ -85,8 +85,8 @@ def test_evidence_seeks_the_video_and_text_stays_text(
         assert server.client.files.list().data == []
 
 
-def test_the_search_grows_and_what_is_made_plays(page, profile, studio_keys, index_keys, photos):
-    with served(profile(**studio_keys | index_keys)) as server:
+def test_the_search_grows_and_what_is_made_plays(page, profile, generator_keys, index_keys, photos):
+    with served(profile(**generator_keys | index_keys)) as server:
         page.goto(server.url)
         page.locator("#picker").set_input_files(
             {"name": "a.txt", "mimeType": "text/plain", "buffer": b"hi"}

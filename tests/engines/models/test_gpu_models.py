@@ -139,7 +139,7 @@ def every_kind_of_call(model, num_tokens, media=()):
         request.generate(prompt, num_tokens, schema),
         request.generate(prompt, num_tokens, schema, sampling=SamplingParams(0.8, 0.7)),
         *(sampled(sampling=SamplingParams(0.8, 0.3, s)) for s in (1, 2)),
-        request.generate(prompt, num_tokens, **sampled, on_token=on_token),
+        sampled(sampling=SamplingParams(0.8), on_token=on_token),
     )
     return [reply.tokens for reply in replies], top
 

@@ -19,9 +19,9 @@ from magus_runtime.core.memory_budget import GIB
 
 
 @pytest.fixture
-def make(service, studio_keys):
+def make(service, generator_keys):
     def run(count=1, **changes):
-        synthesizer = service(**studio_keys | changes).models().synthesizer
+        synthesizer = service(**generator_keys | changes).models().synthesizer
         return asyncio.run(synthesizer.synthesize("image", ["a cat"] * count, range(count)))
 
     return run
@@ -58,7 +58,7 @@ def test_a_batch_is_as_large_as_its_activations_have_room(make, monkeypatch):
     assert sizes == [3, 2]
 
 
-def test_a_cancelled_batch_stops_at_its_next_step(service, studio_keys, monkeypatch):
+def test_a_cancelled_batch_stops_at_its_next_step(service, generator_keys, monkeypatch):
     began, is_cancelled, steps = threading.Event(), threading.Event(), []
 
     def endless(self, batch):
@@ -69,7 +69,7 @@ def test_a_cancelled_batch_stops_at_its_next_step(service, studio_keys, monkeypa
             is_cancelled.wait()
 
     monkeypatch.setattr(StableDiffusion, "sample", endless)
-    synthesizer = service(**studio_keys).models().synthesizer
+    synthesizer = service(**generator_keys).models().synthesizer
 
     async def cancel():
         task = asyncio.create_task(synthesizer.synthesize("image", ["a cat"], [0]))

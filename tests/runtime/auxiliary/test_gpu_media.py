@@ -121,14 +121,14 @@ def plugin(tmp_path_factory):
 
 
 @pytest.fixture
-def studio(studio_keys, plugin, fast_cuda, service, photos):
+def studio(generator_keys, plugin, fast_cuda, service, photos):
     """Gives a function that makes two samples, as numbers from -1 to 1, and says what ran."""
 
     def load(generator, device, precision):
         modality = generator.replace("plugin", "image")
         recipe = {"precision": precision, "steps": STEPS}
         recipe |= {"name": plugin} if generator == "plugin" else {}
-        keys = studio_keys | {f"{modality}__{key}": value for key, value in recipe.items()}
+        keys = generator_keys | {f"{modality}__{key}": value for key, value in recipe.items()}
         synthesizer = service(**keys, **PLAIN, device=device).models().synthesizer
 
         def make(from_picture):
@@ -181,9 +181,9 @@ def test_a_generator_in_the_cards_own_precision_is_close(studio, generator):
 
 @pytest.mark.parametrize("stream_priority", [True, pytest.param(False, marks=SLOW)])
 def test_answers_have_priority_over_diffusion_and_indexing(
-    studio_keys, index_keys, story, fast_cuda, service, stream_priority
+    generator_keys, index_keys, story, fast_cuda, service, stream_priority
 ):
-    keys = studio_keys | index_keys | PLAIN | {"image__steps": 2, "image__precision": "fp32"}
+    keys = generator_keys | index_keys | PLAIN | {"image__steps": 2, "image__precision": "fp32"}
     shared = service(**keys, device="cuda", stream_priority=stream_priority)
     model, _, synthesizer = shared.models()
     fast_cuda.reset()

@@ -71,7 +71,7 @@ def test_a_qwen2_checkpoint_matches_transformers(load, tiny_qwen2, photos, backe
     stock = transformers.AutoModelForCausalLM.from_pretrained(tiny_qwen2)
     want = stock(torch.tensor([tokens + FORCED[:-1]])).logits[0, -len(FORCED) :]
     torch.testing.assert_close(forced_logits(model, prompt, FORCED), want, atol=1e-3, rtol=0)
-    with pytest.raises(InputError, match="cannot see images"):
+    with pytest.raises(InputError, match="takes no image"):
         user_prompt(model, "What is this?", photos)
 
 

@@ -1,5 +1,7 @@
 """Our preprocessing and tokens against the stock processor of the real checkpoint."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -12,10 +14,10 @@ from PIL import Image
 from magus import InputError
 from magus_engines.models.registry import Checkpoint
 from magus_engines.placement import Placement
-from magus_runtime.llm.messages import ChatTokenizer, Message, Prompt
+from magus_runtime.llm.messages import ChatTokenizer, Message, Prompt, ToolCall
 from magus_runtime.media import open_media
 from magus_runtime.media.clips import Sound
-from magus_runtime.multimodal.processors import load_processor
+from magus_runtime.multimodal.processors.registry import load_processor
 from tests.helpers.tiny import PRETRAINED
 
 
@@ -40,7 +42,7 @@ def tokenizer(checkpoint):
 def test_pixels_and_tokens_match(checkpoint, stock, tokenizer, tmp_path, size, tiles_per_side):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
     image.save(tmp_path / "noise.bmp")
-    processor = load_processor(checkpoint, tokenizer, 64 * (tiles_per_side**2 + 1))
+    processor = load_processor(checkpoint, tokenizer.encode_markup, 64 * (tiles_per_side**2 + 1))
     picture = processor.prepare(open_media(tmp_path / "noise.bmp"), 4096)
     ours = Prompt([Message("system", ["Be brief."]), Message("user", [picture, "\nWhat is it?"])])
 
@@ -68,13 +70,13 @@ def test_pixels_and_tokens_match(checkpoint, stock, tokenizer, tmp_path, size, t
 def test_a_picture_gets_the_most_tiles_that_fit(
     checkpoint, tokenizer, photos, image_tokens, share, num_tiles
 ):
-    processor = load_processor(checkpoint, tokenizer, image_tokens)
+    processor = load_processor(checkpoint, tokenizer.encode_markup, image_tokens)
     assert len(processor.prepare(open_media(photos[2]), share).spans) == num_tiles
 
 
-def test_a_sound_is_refused(checkpoint, tokenizer):
-    with pytest.raises(InputError, match="takes no sound or video"):
-        load_processor(checkpoint, tokenizer, 64).prepare(Sound(np.zeros(999), 16_000), 64)
+def test_a_sound_is_refused(load):
+    with pytest.raises(InputError, match="takes no audio"):
+        load().prepare(Sound(np.zeros(999), 16_000))
 
 
 @given(st.text(min_size=1))
@@ -104,7 +106,27 @@ def test_a_tile_digest_follows_the_pixels_and_not_the_file(checkpoint, tokenizer
         image = Image.new("RGB", (512, 512), "teal")
         image.putpixel((511, 511), dot)
         image.save(tmp_path / name)
-        processor = load_processor(checkpoint, tokenizer, 64)
+        processor = load_processor(checkpoint, tokenizer.encode_markup, 64)
         return processor.prepare(open_media(tmp_path / name), 64).spans[0].piece.digest
 
     assert digest("a.png", (0, 0, 0)) == digest("b.bmp", (0, 0, 0)) != digest("a.png", (99, 0, 0))
+
+
+def test_tool_calls_reach_the_template_as_in_transformers(tiny_qwen2, tmp_path):
+    folder = shutil.copytree(tiny_qwen2, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }} {{ m.tool_call_id }}: {{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.id }}={{ c.function.name }}{{ c.function.arguments }}"
+        "{% endfor %}{% endfor %}"
+    )
+    call = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"s": 4}'}}
+    chat = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "A door.", "tool_call_id": "c1"},
+    ]
+    messages = [
+        Message("assistant", [], [ToolCall("c1", "look", '{"s": 4}')]),
+        Message("tool", ["A door."], tool_call_id="c1"),
+    ]
+    want = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(chat)["input_ids"]
+    assert ChatTokenizer(Checkpoint.open(str(folder))).encode(Prompt(messages)).tokens == want

@@ -66,20 +66,20 @@ def test_a_search_through_our_server_equals_a_local_one(profile, keys, photos):
 
 def test_choose_reads_the_logprobs_of_our_server(load, keys, monkeypatch):
     monkeypatch.setattr("magus_runtime.llm.remote._CHOICE_TOKENS", 1)
-    request = load(**keys("selector")).request()
-    player, asked = request.client("selector"), []
-    ask = type(player)._ask
+    request = load(**keys("selector")).session()
+    remote, asked = request.client("selector"), []
+    ask = type(remote)._ask
 
     async def without_the_ending(self, prompt, _, *rest):  # so that both see the same prompt
         asked.append(await ask(self, prompt, "", *rest))
         return asked[-1]
 
-    monkeypatch.setattr(type(player), "_ask", without_the_ending)
+    monkeypatch.setattr(type(remote), "_ask", without_the_ending)
     with pytest.raises(NoChoiceError):
-        asyncio.run(player.choose(HELLO, ["yes", "no"]))
+        asyncio.run(remote.choose(HELLO, ["yes", "no"]))
     words = [top.token.strip() for top in asked[0][1][0].top_logprobs]
     options = [word for word in words if word.isalpha() and len(word) > 5][:3][::-1]
-    far, near = (asyncio.run(model.choose(HELLO, options)) for model in (player, request))
+    far, near = (asyncio.run(model.choose(HELLO, options)) for model in (remote, request))
     assert far.raw_probabilities == pytest.approx(near.raw_probabilities, rel=1e-3)
     assert (far.ranking, far.is_scored) == ([2, 1, 0], True)
 
@@ -122,9 +122,9 @@ def test_without_logprobs_the_option_is_parsed_and_confidence_is_null(profile, k
 )
 def test_a_choice_is_scored_on_the_answer_alone(load, keys, said, tokens, wanted):
     with stand_in(lambda _: saying(said, tokens)) as address:
-        player = load(**keys("answer", base_url=f"http://{address}")).request().client("answer")
+        remote = load(**keys("answer", base_url=f"http://{address}")).session().client("answer")
         with pytest.raises(NoChoiceError) if wanted is None else nullcontext():
-            choice = asyncio.run(player.choose(HELLO, ["A", "B", "C"]))
+            choice = asyncio.run(remote.choose(HELLO, ["A", "B", "C"]))
             assert choice.probabilities == pytest.approx(wanted)
 
 
@@ -149,11 +149,13 @@ def test_failures_are_retried_and_then_named(profile, keys, monkeypatch):
 
 
 @pytest.mark.parametrize("role", ["expert", "selector", "speaker"])
-def test_one_that_fails_late_costs_nothing_that_was_made(profile, keys, studio_keys, photos, role):
+def test_one_that_fails_late_costs_nothing_that_was_made(
+    profile, keys, generator_keys, photos, role
+):
     task = "image" if role == "speaker" else "answer"
     with stand_in(lambda _: (503, {}, b"busy")) as address:
         far = keys(role, base_url=f"http://{address}", retries=0)
-        with Magus(own := profile(**studio_keys | far)) as magus:
+        with Magus(own := profile(**generator_keys | far)) as magus:
             result = magus.ask("Why?", photos[0], task=task, threshold=1, depth=1, out=own.parent)
     assert any("remote.far answered 503" in warning for warning in result.warnings)
     if role == "speaker":
@@ -177,7 +179,7 @@ def test_a_bad_profile_or_key_is_named(profile, keys, monkeypatch):
 
 
 def test_every_role_can_be_given_away(
-    profile, keys, studio_keys, index_keys, monkeypatch, tmp_path
+    profile, keys, generator_keys, index_keys, monkeypatch, tmp_path
 ):
     def answer(handler):
         content = json.loads(handler.body)["messages"][-1]["content"]
@@ -191,7 +193,7 @@ def test_every_role_can_be_given_away(
     (words := tmp_path / "words.srt").write_text(videos.srt((1, 70, "Tickets cost nine crowns.")))
     with stand_in(answer) as address:
         far = keys(*get_args(Role), base_url=f"http://{address}")
-        with Magus(profile(**studio_keys | index_keys | far)) as magus:
+        with Magus(profile(**generator_keys | index_keys | far)) as magus:
             likes = ["make", "image"]
             results = [magus.ask("Draw a fox", task="auto", threshold=1, depth=1, out=tmp_path)]
             likes = []
