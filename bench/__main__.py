@@ -151,7 +151,7 @@ def _beside_long_work(_: Service, scratch: Path) -> dict[str, Any] | None:
 
 def _stalls(_: Service, scratch: Path) -> dict[str, Any]:
     with launch.launched() as server:
-        figures = stalls.run_each(server.url, seed=0)
+        stalls.require_healthy([figures := stalls.run_each(server.url, seed=0)])
         return figures | {"exit_after_hang_ups_s": stalls.exit_after_hang_ups(server)}
 
 
@@ -169,6 +169,7 @@ def _soak(_: Service, scratch: Path) -> dict[str, Any]:
     (profile := scratch / "tiny.toml").write_text("".join(lines))
     with launch.launched("--profile", profile) as server:
         figures = soak.soak(server.url, 20_000, stalls.run_each)
+    stalls.require_healthy(figures["between"])
     soak.require_flat(figures["resident_mib_after_each_tenth"])
     return figures | {"model": "tiny random SmolVLM", "runs_on": "torch fp32"}
 

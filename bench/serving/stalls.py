@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -22,7 +22,7 @@ from bench.serving.launch import Launched, metric, wait_for
 
 Figures = dict[str, Any]
 
-MAX_HEALTH_S = 0.25
+_MAX_HEALTH_S = 0.25
 _CHAT = "/v1/chat/completions"
 _WORDS = "the ship came to port and its crew went home over a long wet road at night".split()  # noqa: SIM905
 # In a process of its own, so that what this one does between two polls is not counted.
@@ -145,6 +145,12 @@ def run_each(url: str, seed: int) -> dict[str, Figures]:
         with health_polled(url, figures := found.setdefault(scenario.__name__, {})):
             figures |= scenario(url, random.Random(seed))
     return found
+
+
+def require_healthy(rounds: Iterable[dict[str, Figures]]) -> None:
+    for name, figures in (item for found in rounds for item in found.items()):
+        if (slowest_s := figures["slowest_health_s"]) > _MAX_HEALTH_S:
+            raise AssertionError(f"/health took {slowest_s:.2f} s during {name}")
 
 
 def _chat(*parts: object, **fields: object) -> dict[str, Any]:
