@@ -48,7 +48,8 @@ def _options(
 def main() -> None:
     # Pillow warns well below our own limit on pixels, which has its own message.
     warnings.filterwarnings("ignore", message=".*decompression bomb")
-    sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]  # for files' names
+    # Whatever the locale, any text can be printed, and any file's name.
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     # What these libraries have to say of a model is for its authors, and our errors quote theirs.
     for library in ("TRANSFORMERS", "DIFFUSERS"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")

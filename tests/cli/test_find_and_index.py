@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import av
 import pytest
@@ -171,3 +173,10 @@ def test_transcript_says_why_it_has_nothing_to_print(magus, folder, photos):
     ]:
         status, _, err = magus("transcript", *arguments)
         assert (status, cause in err) == (2, True)
+
+
+def test_output_is_utf_8_in_any_locale(tmp_path, monkeypatch):
+    (tmp_path / "a.srt").write_text(videos.srt((1, 2, "Zoë 雨")))
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "magus", "transcript", tmp_path / "a.srt"]
+    assert "Zoë 雨".encode() in subprocess.check_output(command)
