@@ -97,8 +97,7 @@ class Job:
             searches = {step: delivery.searched for step, delivery in deliveries.items()}
             try:
                 page = await asyncio.to_thread(
-                    trace_page.render,
-                    *(self.request.text, result, searches, self.trace.spans, self.inputs),
+                    trace_page.render, self.request.text, result, searches, self.trace, self.inputs
                 )
                 path.write_text(page, "utf-8")
             except OSError as error:  # no reason to lose the result
@@ -151,9 +150,8 @@ class Job:
             if awaited := [tasks[used] for used in step.uses if used in tasks]:
                 await asyncio.wait(awaited)
             try:
-                inputs = await self._inputs_with(
-                    [deliveries[i] for i in step.uses if i in deliveries]
-                )
+                used = [deliveries[i] for i in step.uses if i in deliveries]
+                inputs = await self._inputs_with(used)
                 deliveries[index] = await (
                     self._generate(step, inputs, max_samples[index], expires_at)
                     if step.task == "generate"
@@ -200,7 +198,7 @@ class Job:
         self, step: PlanStep, inputs: StepInputs, expires_at: float | None, streams: bool
     ) -> _Delivery:
         question = self._question(step.instruction)
-        inputs = await self._glancing_at(inputs, [f for f in inputs.recordings if not f.is_indexed])
+        inputs = await self._glancing_at(inputs, [r for r in inputs.recordings if not r.is_indexed])
         if self.symphony and any(recording.is_indexed for recording in inputs.recordings):
             return _Delivery(
                 await self.symphony.answer(
@@ -255,7 +253,6 @@ class Job:
             with self.trace.timing(f"{modality}: prompts"):
                 description = await describe_goal(
                     self.session.client("prompter"),
-                    modality,
                     step.instruction,
                     self.request.text,
                     inputs.parts,
@@ -270,17 +267,14 @@ class Job:
         try:
             searched = await search.run(expires_at)
         except asyncio.CancelledError:
-            if search.best_so_far:
-                self.hooks.on_saved(
-                    self.request.outputs.save(search.best_so_far.content.media, description)
-                )
+            if kept := search.best_so_far:
+                self.hooks.on_saved(self.request.outputs.save(kept.content.media, description))
             raise
         best = searched.nodes[searched.best]
         path = self.request.outputs.save(searched.media[searched.best][0], description)
         self.hooks.on_saved(path)
-        return _Delivery(
-            searched, Artifact(modality, str(path), best.text, best.score), description
-        )
+        artifact = Artifact(modality, str(path), best.text, best.score)
+        return _Delivery(searched, artifact, description)
 
     async def _reply(
         self, plan: Plan, deliveries: dict[int, _Delivery]

@@ -77,9 +77,7 @@ class _Runtime:
         trial.count(asdict((await job.run()).usage))
         if job.symphony:
             trial.stages_s["indexing"] = job.trace.paused_s
-        for stage in dict.fromkeys(span.stage for span in job.trace.spans):
-            spans = (span for span in job.trace.spans if span.stage == stage)
-            trial.stages_s[stage] = covered_s((span.start_s, span.end_s) for span in spans)
+        trial.stages_s |= {stage: covered_s(own) for stage, own in job.trace.stages.items()}
 
     async def _decode(self, trial: Trial) -> None:
         def take(*_: object) -> bool:
@@ -136,7 +134,7 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * MAXRSS_BYTES
 
 
-def carry_out(order: Path) -> None:
-    """Replaces the order by its figures."""
-    profile, plan = json.loads(order.read_text())
-    order.write_text(json.dumps(measure(Profile(**profile), BenchPlan(**plan), order.parent)))
+def carry_out(path: Path) -> None:
+    """Replaces the profile and the plan in that file by their figures."""
+    profile, plan = json.loads(path.read_text())
+    path.write_text(json.dumps(measure(Profile(**profile), BenchPlan(**plan), path.parent)))

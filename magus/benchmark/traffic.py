@@ -15,6 +15,7 @@ import numpy as np
 
 from magus.benchmark import samples
 from magus.benchmark.workloads import WORKLOADS, BenchPlan, Load, Workload
+from magus.pipeline.trace import merged
 from magus.result import COUNTS
 from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError, first_line
@@ -96,11 +97,7 @@ def require_length(num_written: int, num_wanted: int) -> None:
 
 def covered_s(intervals: Iterable[tuple[float, float]]) -> float:
     """The time for which at least one of them lasts."""
-    total_s, reached = 0.0, -np.inf
-    for start, end in sorted(intervals):
-        total_s += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total_s
+    return sum(end - start for start, end in merged(intervals))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from magus.result import COUNTS, Usage
 from magus_runtime.llm.local import ModelSession
@@ -15,17 +15,23 @@ EventListener = Callable[[str, dict[str, Any]], None]  # takes an event's name a
 current_step = ContextVar("step", default=0)  # of the plan; each runs in a task of its own
 
 
-class TimedStage(NamedTuple):
-    stage: str
-    start_s: float
-    end_s: float
+def merged(ranges: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The disjoint ranges, in order, in which at least one of them lasts."""
+    disjoint: list[tuple[float, float]] = []
+    for start, end in sorted(ranges):
+        if disjoint and start <= disjoint[-1][1]:
+            disjoint[-1] = disjoint[-1][0], max(disjoint[-1][1], end)
+        else:
+            disjoint.append((start, end))
+    return disjoint
 
 
 class RequestTrace:
     def __init__(self, listener: EventListener = lambda name, fields: None) -> None:
         self.warnings: list[str] = []
         self.backends: dict[str, str] = {}
-        self.spans: list[TimedStage] = []
+        # For each stage, in the order of their starts: the start_s and end_s of its branches.
+        self.stages: dict[str, list[tuple[float, float]]] = {}
         self.is_cut_off = False  # an answer, by a limit on tokens
         self.listener = listener
         self.paused_s = 0.0
@@ -51,11 +57,11 @@ class RequestTrace:
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
-        start_s = self.elapsed_s
+        start_s, ranges = self.elapsed_s, self.stages.setdefault(stage, [])
         try:
             yield
         finally:
-            self.spans.append(TimedStage(stage, start_s, self.elapsed_s))
+            ranges.append((start_s, self.elapsed_s))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """`--trace`: a request as one page that needs no other file and runs no script."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from PIL import Image
 from magus.pipeline.pages import Page
 from magus.pipeline.recording import InputRecording
 from magus.pipeline.step_inputs import SearchResult, StepInputs
-from magus.pipeline.trace import TimedStage
+from magus.pipeline.trace import RequestTrace, merged
 from magus.result import Evidence, Result
 from magus_runtime.media import MediaError, Picture, data_url
 from magus_runtime.media.clips import clock
@@ -32,7 +32,7 @@ def render(
     request: str,
     result: Result,
     searches: Mapping[int, SearchResult],
-    spans: Sequence[TimedStage],
+    trace: RequestTrace,
     inputs: StepInputs,
 ) -> str:
     environment = jinja2.Environment(
@@ -40,14 +40,12 @@ def render(
     )
     environment.filters |= {"data_url": data_url, "clock": clock, "thumbnail": _thumbnail}
     environment.filters["page_picture"] = _page_picture
-    template = environment.from_string(
-        (files("magus.pipeline") / "trace_page.html").read_text("utf-8")
-    )
-    page = template.render(
+    template = (files("magus.pipeline") / "trace_page.html").read_text("utf-8")
+    page = environment.from_string(template).render(
         request=request,
         result=result,
         searches=searches,
-        stages=_stages(spans),
+        stages={stage: merged(ranges) for stage, ranges in trace.stages.items()},
         recordings={recording.name: recording for recording in inputs.recordings},
         pages={(page.file, page.number): page for page in inputs.pages},
     )
@@ -59,9 +57,8 @@ def _thumbnail(evidence: Evidence, recording: InputRecording) -> Picture | None:
         return None
     try:
         middle_s = (evidence.start_s + evidence.end_s) / 2
-        return Picture(
-            Image.fromarray(recording.source.frames_at([middle_s], _THUMBNAIL_PIXELS)[0])
-        )
+        pixels = recording.source.frames_at([middle_s], _THUMBNAIL_PIXELS)[0]
+        return Picture(Image.fromarray(pixels))
     except MediaError:  # it was moved meanwhile
         return None
 
@@ -71,15 +68,3 @@ def _page_picture(page: Page) -> Picture | None:
         return page.load().within(_PAGE_PIXELS)
     except MediaError:  # it was moved meanwhile
         return None
-
-
-def _stages(spans: Sequence[TimedStage]) -> dict[str, list[list[float]]]:
-    """For each stage, the disjoint [start_s, end_s] in which any of its branches ran."""
-    stages: dict[str, list[list[float]]] = {}
-    for stage, start_s, end_s in sorted(spans, key=lambda span: span.start_s):
-        ranges = stages.setdefault(stage, [])
-        if ranges and start_s <= ranges[-1][1]:
-            ranges[-1][1] = max(ranges[-1][1], end_s)
-        else:
-            ranges.append([start_s, end_s])
-    return stages

@@ -28,9 +28,7 @@ class Saying:
     ],
 )
 def test_a_goal_has_the_users_subject_and_no_other(request_, instruction, results, reply, goal):
-    described = prompt_writing.describe_goal(
-        Saying(reply), "image", instruction, request_, [], results
-    )
+    described = prompt_writing.describe_goal(Saying(reply), instruction, request_, [], results)
     assert asyncio.run(described) == goal
 
 

@@ -52,7 +52,6 @@ _COLOR = re.compile("red|orange|yellow|green|blue|purple|pink|brown|black|white|
 
 async def describe_goal(
     model: ModelClient,
-    modality: str,
     instruction: str,
     request: str,
     parts: Sequence[Part],
@@ -119,12 +118,8 @@ async def rank(
 ) -> list[int]:
     """The Selector: the experts' indices, from the most to the least promising."""
     if len(experts) > 1:
-        lines = [
-            f"Prompt: {quoted(goal)}",
-            "Faults:",
-            *faults(report, _NUM_FAULTS),
-            prompts.SELECTOR,
-        ]
+        found = faults(report, _NUM_FAULTS)
+        lines = [f"Prompt: {quoted(goal)}", "Faults:", *found, prompts.SELECTOR]
         skills = [clipped(expert.skill) for expert in experts]
         menu = Question.lettered("\n".join(lines), skills, [expert.name for expert in experts])
         asked = Message("user", [f"{menu.text}\n{menu.answer_format}"])
