@@ -243,6 +243,11 @@ class Profile(_Section):
     def generators(self) -> dict[str, dict[str, Any]]:
         return self.model_dump(include={"image", "video", "audio"})
 
+    def with_sections(self, **changes: Mapping[str, Any]) -> Self:
+        """With these keys of each named section `replaced`."""
+        sections = {name: getattr(self, name).replaced(keys) for name, keys in changes.items()}
+        return self.model_copy(update=sections)
+
     def long_over_s(self, task: str) -> float:
         """A recording that lasts longer is indexed and searched."""
         return -1 if task == "long-video" else self.long_video.over_s

@@ -28,11 +28,10 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(cls, profile: Profile, section: str, without: str | None, **changes: Any) -> "Variant":
-        profile = profile.model_copy(update={section: getattr(profile, section).replaced(changes)})
+        profile = profile.with_sections(**{section: changes})
         model = profile.model
-        return cls(
-            profile, Placement.resolve(model.backend, model.device, model.precision), without
-        )
+        placement = Placement.resolve(model.backend, model.device, model.precision)
+        return cls(profile, placement, without)
 
 
 def combinations(
@@ -150,11 +149,11 @@ def _add_ceilings(result: Figures, read_gb_s: float, matmul_gop_s: float) -> Non
 def _in_a_new_process(profile: Profile, plan: BenchPlan) -> Figures:
     """So that it starts cold, its peak of memory is its own, and its death costs no other."""
     with TemporaryDirectory() as folder:
-        order = Path(folder, "order.json")
-        order.write_text(json.dumps([profile.model_dump(), plan.model_dump()]))
+        plan_file = Path(folder, "plan.json")
+        plan_file.write_text(json.dumps([profile.model_dump(), plan.model_dump()]))
         # -P: no file in the current folder is taken for a module. Only the report is on stdout.
-        command = [sys.executable, "-P", "-m", "magus.benchmark", str(order)]
+        command = [sys.executable, "-P", "-m", "magus.benchmark", str(plan_file)]
         env = os.environ | {"TMPDIR": folder}  # so that its media goes even if it is killed
         if status := subprocess.run(command, stdout=2, env=env, check=False).returncode:
             return failed(MagusError(f"its process ended with status {status}"))
-        return json.loads(order.read_text())
+        return json.loads(plan_file.read_text())

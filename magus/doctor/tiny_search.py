@@ -65,14 +65,12 @@ def plain_search(model: Path, photo: Path) -> Calls:
 
 
 def search(placement: Placement, model: Path, photo: Path, **switches: bool) -> Calls:
-    profile = load_profile("small", placement.backend, str(placement.device))
-    changes: dict[str, dict[str, Any]] = {
-        "model": {"name": str(model), "precision": placement.precision},
-        "search": {"temperature": _TEMPERATURE},
-        "runtime": {"kv_pool_tokens": 4096, **switches},
-    }
-    sections = {name: getattr(profile, name).replaced(keys) for name, keys in changes.items()}
-    with closing(Service(profile.model_copy(update=sections))) as service:
+    profile = load_profile("small", placement.backend, str(placement.device)).with_sections(
+        model={"name": str(model), "precision": placement.precision},
+        search={"temperature": _TEMPERATURE},
+        runtime={"kv_pool_tokens": 4096, **switches},
+    )
+    with closing(Service(profile)) as service:
         settings = service.settings(STANDARD_SEARCH | {"advice_tokens": _ADVICE_TOKENS})
         recorder, request = _Recorder(service.model()), AskRequest(QUESTION, settings, [photo])
         asyncio.run(service.ask(request, RequestHooks(new_session=lambda *_: recorder)))

@@ -15,9 +15,7 @@ class Arm:
     effort: Effort = "searched"
 
     def applied_to(self, profile: Profile) -> Profile:
-        changes = {"search": self.search, "long_video": self.long_video}
-        sections = {name: getattr(profile, name).replaced(keys) for name, keys in changes.items()}
-        return profile.model_copy(update=sections)
+        return profile.with_sections(search=self.search, long_video=self.long_video)
 
 
 _WHOLE = {"over_s": 1e9}  # no recording is long, so the model sees evenly spaced frames of each
