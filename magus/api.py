@@ -44,7 +44,8 @@ class Magus:
 
         Generated files go into the folder `out`, by default the current one.
         """
-        request = self._request(question, media, choices, Outputs(out, trace), options)
+        outputs, settings = Outputs(out, trace), self._service.settings(options)
+        request = AskRequest(question, settings, as_paths(media), choices, outputs)
         return run_blocking(self._service.prepare(request).run())
 
     async def ask_async(
@@ -58,7 +59,8 @@ class Magus:
         **options: Unpack[SearchOptions],
     ) -> Result:
         """`ask` as a coroutine. Cancelling it stops the search and frees its memory."""
-        request = self._request(question, media, choices, Outputs(out, trace), options)
+        outputs, settings = Outputs(out, trace), self._service.settings(options)
+        request = AskRequest(question, settings, as_paths(media), choices, outputs)
         return await self._service.ask(request)
 
     def add_action(
@@ -79,13 +81,3 @@ class Magus:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _request(
-        self,
-        text: str,
-        media: object,
-        choices: Sequence[str] | None,
-        outputs: Outputs,
-        options: SearchOptions,
-    ) -> AskRequest:
-        return AskRequest(text, self._service.settings(options), as_paths(media), choices, outputs)

@@ -41,12 +41,8 @@ def _describe(model: Any, error: ValidationError) -> str:
     name = ".".join(keys)
     if fault["type"] == "extra_forbidden":
         for section in keys[:-1]:
-            is_table_of_sections = get_origin(model) is dict
-            model = (
-                get_args(model)[1]
-                if is_table_of_sections
-                else model.model_fields[section].annotation
-            )
+            is_table = get_origin(model) is dict  # of sections
+            model = get_args(model)[1] if is_table else model.model_fields[section].annotation
         return unknown("key", name, [".".join([*keys[:-1], key]) for key in model.model_fields])
     if fault["type"] == "missing":
         return f"{name} is missing; add it"

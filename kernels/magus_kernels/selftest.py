@@ -118,10 +118,8 @@ def _quantized_matmul(device: torch.device, bits: int, rows: int) -> float:
     dtype = torch.float16 if triton.knobs.runtime.interpret else torch.bfloat16
     scales = (1 + inputs.integers(256, outputs, blocks, dtype=torch.float32) / 128) / 2**bits
     if bits == 8:
-        x, codes = (
-            inputs.normal(rows, 1100, dtype=dtype),
-            inputs.integers(256, outputs, blocks, 128),
-        )
+        x = inputs.normal(rows, 1100, dtype=dtype)
+        codes = inputs.integers(256, outputs, blocks, 128)
         got = int8_matmul(*inputs.send(x, codes, scales))
         return relative_error(got, int8_matmul_torch(x.float(), codes, scales))
     x, codes = inputs.normal(rows, 1152, dtype=dtype), inputs.integers(256, outputs, blocks, 64)

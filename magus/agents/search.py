@@ -75,9 +75,8 @@ async def search(
         for id_ in ids:
             parent = nodes[id_].parent or 0
             used = unscored[parent].actions
-            unscored[id_] = PendingNode(
-                [*used, *set(nodes[id_].actions) - set(used)], contents[parent]
-            )
+            added = set(nodes[id_].actions) - set(used)
+            unscored[id_] = PendingNode([*used, *added], contents[parent])
         return ids
 
     async def run_round(ids: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""The process of one arm, which measures the order in the file that it is given."""
+"""The process of one arm, which measures the plan in the file that it is given."""
 
 import sys
 from contextlib import suppress

@@ -155,10 +155,10 @@ class EndpointTarget:
         settings = self._profile.search_with(trial.workload.options or {})
         inputs = StepInputs(kinds=frozenset(["image"]), parts=[picture_of(trial)])
         actions, _ = ActionRegistry({}).for_reasoning(inputs.kinds, settings)
-        player, no_studio = cast(Any, _Replayer(self, trial)), cast(Any, None)
+        session, no_generator = cast(Any, _Replayer(self, trial)), cast(Any, None)
         question = Question.parse(trial.text)
-        agent = AnswerAgent(player, RequestTrace(), settings, question, inputs)
-        await ExpertSearch(agent, no_studio, actions).run()
+        agent = AnswerAgent(session, RequestTrace(), settings, question, inputs)
+        await ExpertSearch(agent, no_generator, actions).run()
 
     async def _events(self, route: str, body: dict[str, Any]) -> AsyncIterator[tuple[str, Any]]:
         async with self._http.sse(route, method="POST", json=body | {"stream": True}) as source:

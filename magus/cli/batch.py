@@ -1,17 +1,13 @@
 """`magus batch`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from magus.cli.flags import MODEL_FLAGS, SEARCH_FLAGS, SharedFlags, shared_flags
 from magus.terminal import tell
-
-if TYPE_CHECKING:
-    pass
-
 
 _LINES_SHOWN = 10  # of the errors; the output file has them all
 

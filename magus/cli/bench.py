@@ -41,8 +41,7 @@ def bench(
         list[float] | None, Option(metavar="N", help="Arrivals a second. Repeatable.")
     ] = None,
     requests: Annotated[
-        int | None,
-        Option(min=1, metavar="N", help="By each client (5), or at a rate (20)."),
+        int | None, Option(min=1, metavar="N", help="By each client (5), or at a rate (20).")
     ] = None,
     tokens: Annotated[int, Option(min=1, metavar="N", help="In each reply of decode.")] = 128,
     inputs: Annotated[

@@ -1,17 +1,13 @@
 """`magus cache`."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument
 
 from magus.cli.flags import AsJson, SharedFlags, shared_flags
 from magus.terminal import tell
-
-if TYPE_CHECKING:
-    pass
-
 
 cache = typer.Typer(help="List or clear all that magus stores.", rich_markup_mode=None)
 

@@ -61,10 +61,8 @@ def clear(part: str | None) -> tuple[int, int]:
         Uploads(profile.serve).clear()
     if part in (None, "indexes"):
         store.IndexStore(0).clear()
-    for name, cache, files in (
-        ("engines", EngineCache(0), _timings()),
-        ("notes", _notes(), _databases()),
-    ):
+    parts = {"engines": (EngineCache(0), _timings()), "notes": (_notes(), _databases())}
+    for name, (cache, files) in parts.items():
         if part in (None, name):
             cache.clear()
             for path in files:
@@ -119,12 +117,9 @@ def _uploaded(uploads: Uploads) -> list[Part]:
     for path in reversed(uploads.stored()):
         about = records.get(path.name, {"kind": "unlisted", "filename": None})
         with suppress(FileNotFoundError):
-            entry = _entry(
-                size_of(path) if path.is_dir() else path.stat().st_size, path.stat().st_mtime
-            )
-            entries.append(
-                entry | {"id": path.name, "kind": about["kind"], "source": about["filename"]}
-            )
+            size_bytes = size_of(path) if path.is_dir() else path.stat().st_size
+            named = {"id": path.name, "kind": about["kind"], "source": about["filename"]}
+            entries.append(_entry(size_bytes, path.stat().st_mtime) | named)
     return entries
 
 

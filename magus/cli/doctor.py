@@ -1,16 +1,13 @@
 """`magus doctor`."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from magus.cli.flags import MODEL_FLAGS, AsJson, SharedFlags, shared_flags
 from magus_engines.errors import InputError
-
-if TYPE_CHECKING:
-    pass
 
 
 @shared_flags(*MODEL_FLAGS)

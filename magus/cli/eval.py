@@ -2,17 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from magus.cli.flags import MODEL_FLAGS, SEARCH_FLAGS, AsJson, SharedFlags, shared_flags
 from magus.terminal import tell
-
-if TYPE_CHECKING:
-    pass
-
 
 _NAMES = (
     "mme, mmau, videoespresso; lvbench, longvideobench, video-mme, video-mme-subtitles, mlvu; "
@@ -44,15 +40,9 @@ def evaluate(
     from magus.evaluation import report, run
 
     out = out or Path("eval", benchmark.lower())
+    names = None if arms is None else arms.replace(",", " ").split()
     figures = run.evaluate(
-        benchmark,
-        data,
-        out,
-        shared.profile(),
-        shared.options,
-        None if arms is None else arms.replace(",", " ").split(),
-        limit,
-        sweep,
+        benchmark, data, out, shared.profile(), shared.options, names, limit, sweep
     )
     print(json.dumps(figures, indent=2) if as_json else report.describe(figures))
     for note in [*figures["notes"], f"the results are in {out}"]:

@@ -4,15 +4,12 @@ import os
 import shlex
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from magus.cli.flags import MODEL_FLAGS, SharedFlags, shared_flags
 from magus.terminal import tell
-
-if TYPE_CHECKING:
-    pass
 
 
 class Modality(StrEnum):

@@ -1,15 +1,12 @@
 """`magus serve`."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from magus.cli.flags import MODEL_FLAGS, SharedFlags, shared_flags
 from magus_engines.errors import InputError
-
-if TYPE_CHECKING:
-    pass
 
 
 @shared_flags(*MODEL_FLAGS)

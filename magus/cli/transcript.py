@@ -74,11 +74,9 @@ def _vtt(cues: "list[Cue]") -> str:
     return "WEBVTT\n" + "".join(blocks)
 
 
-def _times(cue: "Cue", decimal_mark: str) -> str:
+def _times(cue: "Cue", mark: str) -> str:
     def stamp(time_s: float) -> str:
         seconds, ms = divmod(round(1000 * time_s), 1000)
-        return (
-            f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{decimal_mark}{ms:03}"
-        )
+        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{mark}{ms:03}"
 
     return f"{stamp(cue.start_s)} --> {stamp(cue.end_s)}"

@@ -13,6 +13,7 @@ import torch
 from magus.doctor.machine import machine, machine_lines
 from magus.doctor.subprocess_runner import Sandbox
 from magus.doctor.tiny_search import TOLERANCES, search_error
+from magus.terminal import table
 from magus_engines.backends.tensorrt import unsupported_gpu
 from magus_engines.errors import ModelError
 from magus_engines.placement import Placement
@@ -59,10 +60,8 @@ def describe_checks(report: dict[str, Any]) -> str:
         verdict = ": ".join(filter(None, (row["verdict"], row["reason"])))
         return [row["name"], row["runs_on"], *shown, verdict]
 
-    table = [["check", "on", "error", "limit", "seconds", "verdict"], *map(cells, report["checks"])]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return "\n".join([*machine_lines(report), "", *lines])
+    heads = "check", "on", "error", "limit", "seconds", "verdict"
+    return "\n".join([*machine_lines(report), "", table(heads, list(map(cells, report["checks"])))])
 
 
 def _row(check: Check, sandbox: Sandbox, limit_s: float) -> dict[str, Any]:

@@ -267,12 +267,9 @@ def make_tokenizer(vocab_size: int, special_ids: dict[str, int]) -> Tokenizer:
     vocab |= zip(alphabet + tokens, free_ids, strict=True)
     tokenizer = Tokenizer(models.BPE(vocab, [merges[token] for token in tokens]))
     tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    split = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special_ids))
     return tokenizer

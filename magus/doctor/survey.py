@@ -32,12 +32,7 @@ from magus_runtime.core.memory_budget import MemoryBudget
 from magus_runtime.llm.remote import Endpoint
 
 # By the least GPU memory in GiB, which is their row in docs/deployment.md and a CUDA context.
-_SUGGESTIONS = {
-    35: "paper",
-    23: 'paper, with precision = "int8"',
-    11.5: "paper-12gb",
-    0: "small",
-}
+_SUGGESTIONS = {35: "paper", 23: 'paper, with precision = "int8"', 11.5: "paper-12gb", 0: "small"}
 
 
 def examine(profile: Profile) -> dict[str, Any]:
@@ -160,19 +155,14 @@ def _missing(has_gpu: bool) -> dict[str, str]:
         ("Parquet files in eval", find_spec("pyarrow"), "run `pip install pyarrow`"),
     ]
     if has_gpu:
+        dali = "nvidia-dali-cuda130"
         extras += [
             ("small print and scans", ocr.is_installed(), INSTALL_ONNX_GPU),
             ("the fused decoder", find_spec("triton"), "run `pip install triton`"),
             ("the onnx backend", has_onnx_gpu(), INSTALL_ONNX_GPU),
             ("the tensorrt backend", tensorrt_module_name(), INSTALL_TENSORRT),
-            (
-                "decoding video on the GPU",
-                version_of("nvidia-dali-cuda130"),
-                "run `pip install 'nvidia-dali-cuda130~=2.4.0'`",
-            ),
+            ("decoding video on the GPU", version_of(dali), f"run `pip install '{dali}~=2.4.0'`"),
         ]
     else:
-        extras.append(
-            ("the onnx backend", find_spec("onnxruntime"), "run `pip install onnxruntime`")
-        )
+        extras += [("the onnx backend", find_spec("onnxruntime"), "run `pip install onnxruntime`")]
     return {use: remedy for use, is_there, remedy in extras if not is_there}

@@ -40,9 +40,8 @@ class Marking:
 
     def report(self, arms: Mapping[str, Rows], num_listed: int) -> dict[str, Any]:
         figures = {}
-        for (name, rows), compared in zip(
-            arms.items(), self._compare([*arms.values()]), strict=True
-        ):
+        comparisons = self._compare([*arms.values()])
+        for (name, rows), compared in zip(arms.items(), comparisons, strict=True):
             outcomes = Counter(self._outcomes(rows))
             counts = {outcome: outcomes[outcome] for outcome in ("answered", *_LOSSES)}
             settings = next((row["settings"] for row in rows if "settings" in row), None)

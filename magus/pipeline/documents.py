@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
@@ -77,9 +77,7 @@ class DocumentReader:
                 f"only parts of {len(numbers)} of its {num_pages} pages were read; name a page, "
                 "or ask in the document's own words"
             )
-        if not set(named) <= {
-            n for n, is_whole in zip(numbers, are_whole, strict=True) if is_whole
-        }:
+        if not set(named) <= set(compress(numbers, are_whole)):
             percept.warnings.append(
                 "only a part of what the question names was read; raise reading.text_tokens "
                 "and reading.pages"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from magus.pipeline.perception import Percept, Perception
 from magus.pipeline.request import Confirm
@@ -15,21 +16,17 @@ from magus_runtime.media import Perceivable, Picture
 from magus_runtime.multimodal.processors.base import Source
 
 
+@dataclass
 class MediaGenerator:
-    def __init__(
-        self,
-        synthesizer: Synthesizer,
-        perception: Perception,
-        limits: RuntimeSettings,
-        trace: RequestTrace,
-    ) -> None:
-        self._synthesizer, self.perception = synthesizer, perception
-        self._limits, self._trace = limits, trace
+    synthesizer: Synthesizer
+    perception: Perception
+    limits: RuntimeSettings
+    trace: RequestTrace
 
     async def admit(self, modality: str, confirm: Confirm | None = None) -> float:
         """How many samples the time limit allows. Past a limit, it asks or raises `InputError`."""
-        download_bytes, sample_s = await self._synthesizer.estimate(modality)
-        limit_gib, limit_s = self._limits.max_download_gib, self._limits.max_generation_s
+        download_bytes, sample_s = await self.synthesizer.estimate(modality)
+        limit_gib, limit_s = self.limits.max_download_gib, self.limits.max_generation_s
         excesses = {}
         if download_bytes > limit_gib * GIB:
             excesses[f"runtime.max_download_gib ({limit_gib:g})"] = (
@@ -39,7 +36,7 @@ class MediaGenerator:
             excesses[f"runtime.max_generation_s ({limit_s:g})"] = f"about {sample_s:,.0f} s"
         if excesses:
             need = f"making the {modality} takes {' and '.join(excesses.values())}"
-            with self._trace.paused():
+            with self.trace.paused():
                 if not (confirm and await confirm(need)):
                     raise InputError(f"{need}; to allow that, raise {' and '.join(excesses)}")
         return max(1, limit_s // sample_s) if sample_s else math.inf
@@ -53,17 +50,17 @@ class MediaGenerator:
         redraw_strength: float | None = None,
     ) -> list[Source]:
         """A redrawing is to stand for its reference, so for one a warning is a failure."""
-        with self._trace.timing(f"{modality}: denoising"):
-            made = await self._synthesizer.synthesize(
+        with self.trace.timing(f"{modality}: denoising"):
+            made = await self.synthesizer.synthesize(
                 modality, prompts, seeds, reference, redraw_strength
             )
         if reference and redraw_strength and made.warnings:
             raise InputError(made.warnings[0])
-        self._trace.backends |= made.backends
-        self._trace.warn(*made.warnings)
+        self.trace.backends |= made.backends
+        self.trace.warn(*made.warnings)
         return list(made.outputs)
 
     async def perceive(self, source: Perceivable, num_media: int = 1) -> Percept:
         percept = await in_thread(self.perception.perceive, source, num_media)
-        self._trace.backends |= percept.backends
+        self.trace.backends |= percept.backends
         return percept

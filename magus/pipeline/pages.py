@@ -72,6 +72,5 @@ def quotations(
                 break
             page, index = places[number]
             kept[page].append(index)
-    return list(map(quotation, pages, kept)), [
-        len(a) == len(b) for a, b in zip(pages, kept, strict=True)
-    ]
+    are_whole = [len(lines) == len(own) for lines, own in zip(pages, kept, strict=True)]
+    return list(map(quotation, pages, kept)), are_whole

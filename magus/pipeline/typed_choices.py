@@ -5,9 +5,7 @@ import re
 from magus.pipeline.question import LETTERS
 
 _MAX_CHARS, _MAX_CHOICE_CHARS = 20_000, 300
-_MARK = re.compile(
-    r"(?<![^\s,;?])(?P<open>[(\[]?)(?P<letter>[A-Za-z])(?P<close>[)\]]|[.:](?=\s))",
-)
+_MARK = re.compile(r"(?<![^\s,;?])(?P<open>[(\[]?)(?P<letter>[A-Za-z])(?P<close>[)\]]|[.:](?=\s))")
 _HEADING = re.compile(r"\b(?:choices|options|answers):$", re.IGNORECASE)
 _ASKS_TO_PICK = re.compile(r"\b(?:which|choose|pick|select)\b|__", re.IGNORECASE)
 # The list is then what the question is about, and not its answers.

@@ -31,9 +31,7 @@ _ELEMENT_TYPES = {
 
 def _session_options(num_threads: int | None = None) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = (
-        num_threads or torch.get_num_threads()
-    )  # one setting for both backends
+    options.intra_op_num_threads = num_threads or torch.get_num_threads()  # one for both backends
     options.enable_mem_pattern = False  # it plans per input shape, and ours never repeat
     options.log_severity_level = 4  # errors arrive as exceptions
     # Each session has its own threads, which must not spin while another engine works.

@@ -45,9 +45,7 @@ class Repository:
         """Downloads what is missing."""
         if self._local.is_dir():
             return self._local
-        folder = huggingface_hub.snapshot_download(
-            self.name, allow_patterns=list(self._sizes_bytes)
-        )
+        folder = huggingface_hub.snapshot_download(self.name, allow_patterns=self.file_names)
         self._missing.clear()
         return Path(folder)
 
@@ -89,12 +87,8 @@ class Repository:
         return counts
 
     def digest(self, component: str, cache: EngineCache) -> str:
-        return digest_of(
-            [
-                cache.notes.digest(self.folder / file, file_digest)
-                for file in self._files_of(component)
-            ]
-        )
+        paths = (self.folder / file for file in self._files_of(component))
+        return digest_of([cache.notes.digest(path, file_digest) for path in paths])
 
     def _shapes_in(self, file: str) -> dict[str, tuple[int, ...]]:
         if file in self._missing:

@@ -75,13 +75,8 @@ class WanVae:
         forward = partial(_chunk, side=side, in_place=is_torch)
 
         names = ["output", *(f"history_{i}" for i in range(len(shapes)))]
-        first = graph(
-            f"VAE {side} (first frame)",
-            "vae",
-            forward,
-            {"x": first_shape},
-            names[: 1 + sum(is_kept)],
-        )
+        kept_names = names[: 1 + sum(is_kept)]
+        first = graph(f"VAE {side} (first frame)", "vae", forward, {"x": first_shape}, kept_names)
         output, *kept = first(x[:, :, :1].contiguous())
         if x.shape[2] == 1:
             return output

@@ -137,13 +137,8 @@ class EngineLoader:
         if self._placement.device.type != "cuda":  # Triton's interpreter
             return load()
         key = [sizes, pool_tokens, options.cascade_attention]
-        return self._checked(
-            "the fused decoder",
-            key,
-            _DECODER_TOLERANCE,
-            load,
-            lambda d: decoder_error(d, pool_tokens),
-        )
+        error_of = functools.partial(decoder_error, pool_tokens=pool_tokens)
+        return self._checked("the fused decoder", key, _DECODER_TOLERANCE, load, error_of)
 
     def _checked(
         self,

@@ -1,7 +1,7 @@
 """What English words suggest about a wish for media. They set how sure the model has to be.
 
-A small model takes nearly any order with "make" or "draw" for a wish for a picture. No word starts
-a generator, and a model that is sure needs none.
+A small model takes nearly any request with "make" or "draw" for a wish for a picture. No word
+starts a generator, and a model that is sure needs none.
 """
 
 import re

@@ -49,13 +49,8 @@ class GenerationSearch:
         goal: Goal,
         experts: Sequence[PromptExpert],
     ) -> None:
-        self._model, self._generator, self._trace, self._settings = (
-            model,
-            generator,
-            trace,
-            settings,
-        )
-        self._goal, self._experts = goal, experts
+        self._model, self._generator, self._trace = model, generator, trace
+        self._settings, self._goal, self._experts = settings, goal, experts
         self._num_samples = 0
         self._rankings: dict[tuple[str, ...], list[int]] = {}  # by findings
         self.best_so_far: Scored[Sample] | None = None  # what an interrupted search leaves
@@ -92,7 +87,7 @@ class GenerationSearch:
                 "this is the best found within it"
             )
             raise StopSearch("limit")
-        paths = [[self._experts[action].name for action in sprout.actions] for sprout in unscored]
+        paths = [[self._experts[action].name for action in pending.actions] for pending in unscored]
         seeds = [seed_of(self._settings, [modality, *path]) for path in paths]
         try:
             with self._trace.timing(f"{modality}: prompts"):
@@ -110,11 +105,9 @@ class GenerationSearch:
         self._require_judged()
         if (findings := tuple(node.report.values())) not in self._rankings:
             with self._trace.timing(f"{self._goal.modality}: selecting"):
+                selector = self._model.client("selector")
                 self._rankings[findings] = await prompt_writing.rank(
-                    self._model.client("selector"),
-                    self._experts,
-                    self._goal.description,
-                    node.report,
+                    selector, self._experts, self._goal.description, node.report
                 )
         return self._rankings[findings]
 
@@ -122,16 +115,16 @@ class GenerationSearch:
         if not (self.best_so_far and self.best_so_far.content.report):
             raise StopSearch("unjudged")
 
-    async def _write_prompt(self, sprout: PendingNode[Sample]) -> str:
+    async def _write_prompt(self, pending: PendingNode[Sample]) -> str:
         goal, max_tokens = self._goal, self._settings.rewrite_tokens
         if goal.effort == "given":
             return goal.description
         prompter = self._model.client("prompter")
-        if (parent := sprout.parent) is None:
+        if (parent := pending.parent) is None:
             return await prompt_writing.extend(
                 prompter, goal.modality, goal.description, max_tokens
             )
-        expert = self._experts[sprout.actions[-1]]
+        expert = self._experts[pending.actions[-1]]
         return await prompt_writing.rewrite(
             prompter, expert, goal.description, parent.prompt, parent.report, max_tokens
         )
@@ -145,12 +138,9 @@ class GenerationSearch:
                 percept = await self._generator.perceive(media)
                 if modality not in percept.kinds:
                     raise LookupError(" ".join(percept.warnings) or "nothing in it was perceived")
+                tokens = self._settings.finding_tokens
                 score, report = await judge(
-                    self._model,
-                    modality,
-                    description,
-                    percept.parts,
-                    finding_tokens=self._settings.finding_tokens,
+                    self._model, modality, description, percept.parts, finding_tokens=tokens
                 )
         except Exception as error:  # a sample that took minutes is worth having without a score
             self._trace.warn(f"the {modality} could not be judged: {first_line(error)}")

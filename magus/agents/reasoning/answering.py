@@ -1,7 +1,7 @@
 """The Answer agent: the user's question in a prompt, and the model's reply with its score."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -96,7 +96,7 @@ class AnswerAgent:
         prompt: Prompt,
         max_tokens: int,
         identity: list[str],
-        watch: Callable[[str], bool] | None = None,
+        watch: TextCallback | None = None,
     ) -> Generation:
         sampling = sampling_of(self.settings, identity)
         return await self.model.client(role).generate(

@@ -44,13 +44,8 @@ class Claim:
         is_short = len(words(answer)) <= _SHORT_WORDS and answer.strip().count("\n") < 2
         date = next((_plain(word) for word in said if _DATE.fullmatch(word)), "")
         kept = names if is_short and (numbers or names) else others
-        return cls(
-            frozenset(numbers),
-            frozenset(map(_plain, kept)),
-            is_short,
-            date,
-            is_short and bool(_DENIAL.search(answer)),
-        )
+        is_denial = is_short and bool(_DENIAL.search(answer))
+        return cls(frozenset(numbers), frozenset(map(_plain, kept)), is_short, date, is_denial)
 
     def __len__(self) -> int:
         return len(self.numbers) + len(self.words)

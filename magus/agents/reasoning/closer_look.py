@@ -117,21 +117,16 @@ class CloserLook:
         by_page: dict[Page, list[int]] = {}
         for number in found:
             own = by_page.setdefault(places[number][0], [])
-            if (
-                not own
-                or not best.claim.is_short
-                or (len(found) == 2 and abs(own[0] - number) == 1)
-            ):
+            is_next = bool(own) and len(found) == 2 and abs(own[0] - number) == 1
+            if not own or not best.claim.is_short or is_next:
                 own.append(number)
         read = []
         for page, numbers in list(by_page.items())[:_MAX_EVIDENCE]:
             lines = [places[number][1] for number in sorted(numbers)]
             text = clipped(" ".join(line.text for line in lines), _QUOTED_BYTES)
             read.append((page, Box.around(line.box for line in lines), f'reads "{text}"'))
-        read = (
-            read or [(v.page, v.box, "looked at closely") for v in self.views[::-1] if v.page][:1]
-        )
-        read = read or [(page, Box(), "taken as a whole") for page in viewer.pages]
+        crops = [(v.page, v.box, "looked at closely") for v in self.views[::-1] if v.page]
+        read = read or crops[:1] or [(page, Box(), "taken as a whole") for page in viewer.pages]
         return [
             Evidence(page.file, 0.0, 0.0, score, why, page.number, [round(x, 4) for x in box])
             for page, box, why in read

@@ -17,15 +17,7 @@ from magus.agents.generation.prompt_writing import imagine
 from magus.agents.reasoning import prompts
 from magus.agents.reasoning.actions import Action, Expert, Tool
 from magus.agents.reasoning.answering import Answer, AnswerAgent
-from magus.agents.search import (
-    PendingNode,
-    Scored,
-    ScoredNode,
-    SearchTree,
-    StopSearch,
-    search,
-    seed_of,
-)
+from magus.agents.search import PendingNode, Scored, ScoredNode, StopSearch, search, seed_of
 from magus.pipeline.media_generator import MediaGenerator
 from magus.pipeline.question import Question
 from magus.pipeline.step_inputs import SearchResult
@@ -57,8 +49,7 @@ class ExpertSearch:
     ) -> None:
         self._agent, self._generator, self._actions = agent, generator, list(actions)
         self._model, self._trace = agent.model, agent.trace
-        self._settings, self._question = agent.settings, agent.question
-        self._inputs = agent.inputs
+        self._settings, self._question, self._inputs = agent.settings, agent.question, agent.inputs
         self._advice_tasks: dict[str, asyncio.Task[None]] = {}
         self._num_waiting = Counter[str]()
         self._advice: dict[str, Advice] = {}
@@ -66,7 +57,22 @@ class ExpertSearch:
         self._ranking: list[int] | None = None
 
     async def run(self, expires_at: float | None = None) -> SearchResult:
-        grown, best, stop = await self._search(expires_at)
+        """After an action fails it starts again without it, keeping all advice and answers."""
+        settings, threshold = self._settings, self._settings.threshold
+        while True:
+            try:
+                count = len(self._actions)
+                grown, best, stop = await search(
+                    self, count, settings, threshold, expires_at, on_scored=self._announce
+                )
+                break
+            except _ActionFailed as failure:
+                self._trace.warn(str(failure))
+                self._actions.remove(failure.action)
+                self._ranking = None
+            finally:
+                await cancel_all(self._advice_tasks.values())
+                self._advice_tasks.clear()
         self._agent.warn_of(best.content)
         nodes = list(map(self._node, grown))
         media = [[s for name in node.notes for s in self._advice[name].media] for node in nodes]
@@ -92,27 +98,6 @@ class ExpertSearch:
         except RemoteError as error:
             self._trace.warn(f"the search ended early: {error}")
             raise StopSearch("failed") from error
-
-    async def _search(self, expires_at: float | None) -> SearchTree[Answer]:
-        """After an action fails it starts again without it, keeping all advice and answers."""
-        settings = self._settings
-        while True:
-            try:
-                return await search(
-                    self,
-                    len(self._actions),
-                    settings,
-                    settings.threshold,
-                    expires_at,
-                    on_scored=self._announce,
-                )
-            except _ActionFailed as failure:
-                self._trace.warn(str(failure))
-                self._actions.remove(failure.action)
-                self._ranking = None
-            finally:
-                await cancel_all(self._advice_tasks.values())
-                self._advice_tasks.clear()
 
     async def grow(
         self, unscored: list[PendingNode[Answer]]
@@ -157,10 +142,8 @@ class ExpertSearch:
             await together(map(self._consult, actions))
             notes: list[Part] = ["\nNotes from experts:"]
             for advice in (self._advice[name] for name in names):
-                notes += [
-                    f"\n- {prompts.GENERATED if advice.parts else advice.text}",
-                    *advice.parts,
-                ]
+                text = prompts.GENERATED if advice.parts else advice.text
+                notes += [f"\n- {text}", *advice.parts]
             ending = [question.text, question.answer_format]
             prompt = self._agent.prompt(prompts.SUMMARIZER, notes, ending, question.reply_start)
             return await self._answer(prompt, ["summary", *sorted(names)])

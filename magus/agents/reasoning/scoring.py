@@ -37,13 +37,8 @@ def own_score(reply: Generation, prompt_text: str) -> float | None:
             known.update(parts)
             is_own[match.start() : match.end()] = [True] * len(match[0])
     stops = accumulate(map(len, reply.token_texts))
-    own = [
-        probability
-        for probability, token, stop in zip(
-            reply.probabilities, reply.token_texts, stops, strict=True
-        )
-        if any(is_own[stop - len(token) : stop])
-    ]
+    tokens = zip(reply.probabilities, reply.token_texts, stops, strict=True)
+    own = [p for p, token, stop in tokens if any(is_own[stop - len(token) : stop])]
     return fmean(own) if own else min(COPY_SCORE, fmean(reply.probabilities))
 
 

@@ -134,11 +134,8 @@ class Viewer:
             prompt = Prompt([Message("user", [media, asked])])
             beliefs = await pick(model.client(self.agent.role), prompt, ["yes", "no"])
             shown = {page: [page.media or "", _CLOSE_UP, media]}
-            return (
-                beliefs[0] if beliefs else 0,
-                View("zoom", shown, page, box, crop),
-                media.reduction,
-            )
+            belief = beliefs[0] if beliefs else 0
+            return belief, View("zoom", shown, page, box, crop), media.reduction
 
         best_belief, best = 0.0, None
         for _ in range(_ZOOM_LEVELS):

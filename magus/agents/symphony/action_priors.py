@@ -22,11 +22,7 @@ def action_priors(
         "listen": _STRONG + _WEAK if is_spoken else -_STRONG,
     }
     # A second search costs tens of frames, and the transcript next to nothing.
-    later = {
-        "answer": 2 * _WEAK,
-        "search": -_WEAK,
-        "listen": -_WEAK if form.is_of_sight else _WEAK,
-    }
+    later = {"answer": 2 * _WEAK, "search": -_WEAK, "listen": -_WEAK if form.is_of_sight else _WEAK}
     if form.is_of_speech and form.is_of_sight:
         later["look"] = 2 * _STRONG
     return first, later

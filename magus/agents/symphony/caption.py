@@ -195,14 +195,11 @@ class Caption:
     async def _analyse(self, parts: Sequence[Part]) -> dict[str, str]:
         """Three branches on one reading. A name that the text does not have is dropped."""
         context = self._context
+        model, tone = context.model.client("caption"), context.prompt(parts, prompts.SENTIMENT)
         topic, names, tones = await at_once(
             context.remark("caption", parts, prompts.TOPIC, prompts.TOPIC_START),
             context.remark("caption", parts, prompts.ENTITIES, prompts.ENTITIES_START),
-            pick(
-                context.model.client("caption"),
-                context.prompt(parts, prompts.SENTIMENT),
-                prompts.SENTIMENTS,
-            ),
+            pick(model, tone, prompts.SENTIMENTS),
         )
         said = set(words_of(" ".join(map(str, parts))))
         entities = (name.strip(' "') for name in re.split(r",|\band\b", names))

@@ -192,10 +192,8 @@ class QuestionContext:
             return self._scored(*await choose(model, parts, self.text, answers, self.history))
         search, start = self.search, opening and f" {opening}"
         asked = self.prompt(parts, self.text, prompts.BRIEFLY * is_brief).messages
-        prompt, sampling = (
-            Prompt([*self.history, *asked], start),
-            sampling_of(search, ["long video"]),
-        )
+        prompt = Prompt([*self.history, *asked], start)
+        sampling = sampling_of(search, ["long video"])
         reply = await model.generate(prompt, search.answer_tokens, sampling=sampling)
         sentences = re.split(r"(?<=[.!?])(?=\s)", reply.text)
         # Frames that look alike can send a small model round in circles.

@@ -131,9 +131,8 @@ class Grounding:
         for recording in self._videos:
             if (index := recording.frames) and (span := self._context.span_of(recording)):
                 (scores,) = index.similarities(query.vector[None], embedder.placement.device)
-                scale, limit = (
-                    (None, len(scores)) if by_segment else (embedder.logit_scale, _NUM_HITS)
-                )
+                scale = None if by_segment else embedder.logit_scale
+                limit = len(scores) if by_segment else _NUM_HITS
                 found += [(hit, recording) for hit in index.hits(scores, scale, limit, span)]
         found.sort(key=lambda pair: -pair[0].similarity)
         moments = [self._moment(recording, hit, query) for hit, recording in found]
@@ -165,9 +164,8 @@ class Grounding:
         for segment in moment.recording.frames.segments:
             if (segment.start_s if side > 0 else segment.end_s) == edge_s:
                 why = f"comes {word} {moment.subject}"
-                return replace(
-                    self._context.stretch(moment.recording, *segment[:2], why), anchor=moment
-                )
+                beside = self._context.stretch(moment.recording, *segment[:2], why)
+                return replace(beside, anchor=moment)
         return moment
 
     @property

@@ -109,7 +109,7 @@ class Planning:
         if self._limit and (self._finding or self._proposals):
             return ["answer"]
         last = history[-1] if history else None
-        has_frames = any(f.frames for f in context.recordings) and context.frame_budget.num_left > 0
+        has_frames = any(r.frames for r in context.recordings) and context.frame_budget.num_left > 0
         can_see = has_frames and context.can_see
         if last == "search" and self._leads:
             return ["look"]
@@ -163,12 +163,8 @@ class Planning:
                 visual_perception.survey(context), self._caption.digest()
             )
             parts = [*frames, *words]
-            finding = Finding(
-                *await context.answer("perception" if frames else "caption", parts),
-                seen + heard,
-                parts,
-                notes,
-            )
+            answer = await context.answer("perception" if frames else "caption", parts)
+            finding = Finding(*answer, seen + heard, parts, notes)
         if finding:
             self._finding = replace(finding, notes=grounding.notes | finding.notes)
             grounding.notes = {}

@@ -36,7 +36,7 @@ class Symphony:
 
     async def answer(
         self,
-        request: ModelSession,
+        session: ModelSession,
         search: SearchSettings,
         text: str,
         choices: Sequence[str] | None,
@@ -57,7 +57,7 @@ class Symphony:
         budget = math.inf if settings.full_scan else settings.frame_budget
         frame_budget = FrameBudget(self.model, self.perception.max_stills(), budget)
         context = QuestionContext(
-            model=request,
+            model=session,
             perception=self.perception,
             trace=trace,
             search=search,

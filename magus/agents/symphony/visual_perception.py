@@ -56,11 +56,8 @@ async def survey(context: QuestionContext) -> tuple[list[Moment], list[Part]]:
     """The global summary's frames: evenly spaced over each video, or over the times named."""
     videos = [recording for recording in context.recordings if recording.frames and context.can_see]
     spans = [(video, span) for video in videos if (span := context.span_of(video))]
-    count = max(
-        1,
-        int(min(context.frame_budget.max_per_call, context.frame_budget.num_left))
-        // max(1, len(spans)),
-    )
+    num_frames = int(min(context.frame_budget.max_per_call, context.frame_budget.num_left))
+    count = max(1, num_frames // max(1, len(spans)))
     why = f"skimmed in {count} frames"
     moments = [context.stretch(recording, *span, why, count) for recording, span in spans]
     shown = await _seen(context, moments[: context.frame_budget.max_per_call], count)

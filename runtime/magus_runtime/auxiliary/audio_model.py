@@ -1,4 +1,4 @@
-"""Taking a Transformers model from the shelf."""
+"""Taking a Transformers model from the model pool."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

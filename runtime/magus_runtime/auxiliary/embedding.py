@@ -44,12 +44,8 @@ class Embedder:
     def __init__(
         self, name: str, placement: Placement, cache: EngineCache, model_pool: ModelPool
     ) -> None:
-        self.name, self.placement, self._cache, self._model_pool = (
-            name,
-            placement,
-            cache,
-            model_pool,
-        )
+        self.name, self.placement = name, placement
+        self._cache, self._model_pool = cache, model_pool
         wanted = 4 * torch.get_num_threads() if placement.device.type == "cpu" else clip.MAX_BATCH
         self.batch_size = min(wanted, clip.MAX_BATCH)
         self._running = threading.Lock()  # a TensorRT context takes one call at a time
@@ -148,12 +144,10 @@ class Embedder:
             shapes = {k: v for k, v in outline.tensor_shapes().items() if k.startswith(prefix)}
             length, width = outline.shape(f"{prefix}embeddings.position_embedding.weight")
             mlp_width, _ = outline.shape(f"{prefix}encoder.layers.0.mlp.fc1.weight")
+            itemsize = self.placement.dtype.itemsize
+            working_bytes = encoder_bytes(self.batch_size * length, width, mlp_width, itemsize)
             needs[tower] = MemoryNeed(
-                f"retrieval {tower}",
-                weight_bytes(shapes, self.placement),
-                encoder_bytes(
-                    self.batch_size * length, width, mlp_width, self.placement.dtype.itemsize
-                ),
+                f"retrieval {tower}", weight_bytes(shapes, self.placement), working_bytes
             )
         return needs
 

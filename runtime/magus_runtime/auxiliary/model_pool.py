@@ -50,7 +50,7 @@ class ModelPool:
 
     @property
     def room_bytes(self) -> float:
-        """Beside the main model, with the shelf empty. Infinite on a CPU with no limit."""
+        """Beside the main model, with the pool empty. Infinite on a CPU with no limit."""
         return self._budget.room_bytes - sum(self._reserved.values())
 
     def require(self, need: MemoryNeed) -> None:

@@ -120,7 +120,7 @@ class Scheduler:
         for call in sorted(calls, key=lambda call: call.num_pending > 1):  # decoding first
             queues.setdefault(call.usage, deque()).append(call)
 
-        # Equal shares for all accounts, again and again, until what some left over is used up.
+        # Equal shares for all requests, again and again, until what some left over is used up.
         while queues and (budget := self._step_tokens - len(plan.row_of_slot)):
             share = max(1, budget // len(queues))
             for usage in sorted(queues, key=lambda usage: usage.last_served)[:budget]:
@@ -251,11 +251,8 @@ class Scheduler:
         """How many of the call's next tokens can have embeddings within the step's piece budget."""
         for span in call.spans:
             is_reached = span.start < call.num_slots + num_tokens and call.num_slots < span.stop
-            if (
-                is_reached
-                and not self._is_encoded(span)
-                and span.piece.digest not in plan.new_pieces
-            ):
+            is_missing = is_reached and not self._is_encoded(span)
+            if is_missing and span.piece.digest not in plan.new_pieces:
                 if len(plan.new_pieces) == self._step_pieces:
                     return max(0, span.start - call.num_slots)
                 plan.new_pieces.add(span.piece.digest)

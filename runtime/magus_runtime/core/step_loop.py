@@ -151,9 +151,7 @@ class StepLoop:
             try:
                 if not call.is_over:
                     picks[call] = call.picks()
-            except (
-                Exception
-            ) as error:  # a fault in one call's grammar is no reason to lose the step
+            except Exception as error:  # one call's grammar is no reason to lose the step
                 self._end_call(call, error)
         try:
             self._launched = _Launched(plan, self.executor.sample(plan, logits, picks), began_at)

@@ -130,9 +130,8 @@ class LocalModel:
     def prepare(self, source: Source, num_media: int = 1) -> Media:
         """Scaled to fit an equal share of `media_tokens`, in a prompt with that many media."""
         max_tokens = max(1, self.options.media_tokens // num_media)
-        return self._for_remotes(
-            self._processor_for(source.kind).prepare(source, max_tokens), source
-        )
+        media = self._processor_for(source.kind).prepare(source, max_tokens)
+        return self._for_remotes(media, source)
 
     def prepare_tiles(self, picture: Picture, max_tokens: int) -> list[Media]:
         """In more detail than `image_tokens` allows, if `max_tokens` has room for that."""
@@ -173,7 +172,7 @@ class LocalModel:
 
 
 class ModelSession:
-    """One user's view of the model. Its calls share one turn at each step, and one bill."""
+    """One user's view of the model. Its calls share one turn at each step, and one usage."""
 
     def __init__(self, model: LocalModel, ignore_eos: bool = False) -> None:
         self._model = model
@@ -220,11 +219,10 @@ class ModelSession:
             on_token = TokenCallback(
                 lambda tokens, _: watch(decode(tokens[0])) and not self._ignore_eos
             )
-        reply = await self._run(
-            GenerateCall(
-                self.usage, encoded, model.tokenizer, max_tokens, constraint, sampling, on_token
-            )
+        call = GenerateCall(
+            self.usage, encoded, model.tokenizer, max_tokens, constraint, sampling, on_token
         )
+        reply = await self._run(call)
         return replace(reply, token_texts=list(map(model.tokenizer.decoder(), reply.tokens)))
 
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice:

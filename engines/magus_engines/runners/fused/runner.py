@@ -98,11 +98,10 @@ class FusedDecoder(DecoderEngine):
         bucket = self._buckets[index] if index < len(self._buckets) else None
         tiling = bucket.layout.tiling if bucket else self._tiling(num_tokens)
         work = plan_work(step.paths, step.lengths, tiling, max_length)
+        chunks = zip(step.paths, step.lengths, accumulate(step.lengths), strict=True)
         prefills = [
             _Prefill(slice(stop - length, stop), self._to_device(path))
-            for path, length, stop in zip(
-                step.paths, step.lengths, accumulate(step.lengths), strict=True
-            )
+            for path, length, stop in chunks
             if length > max_length
         ]
         if bucket and len(work.keys) <= GRAPH_KEYS:
