@@ -110,7 +110,7 @@ def test_passages_keep_what_is_said_again_and_end_at_a_pause():
     st.integers(0, 9),
 )
 def test_the_cues_of_a_range_are_those_that_a_scan_finds(spans, start_s, length_s):
-    cues = [Cue(start, start + length, "") for start, length in sorted(spans)]
+    cues = [Cue(start, start + length, "") for start, length in sorted(set(spans))]
     wanted = [cue for cue in cues if cue.start_s < start_s + length_s and cue.end_s > start_s]
     assert Transcript(cues).during(start_s, start_s + length_s) == wanted
 
