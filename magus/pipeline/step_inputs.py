@@ -24,9 +24,7 @@ class StepInputs:
     texts: list[str] = field(default_factory=list)  # what earlier turns and steps said
     # What a generator starts from. A photo is read again only if one does, since it may be large.
     picture: Picture | Path | None = None
-    recordings: list[InputRecording] = field(
-        default_factory=list
-    )  # the long ones are not among `parts`
+    recordings: list[InputRecording] = field(default_factory=list)  # long ones are not in `parts`
     pages: list[Page] = field(default_factory=list)  # the pictures and pages among `parts`
     history: Sequence[Message] = ()  # the turns before the request, each with its own media
     num_earlier_parts: int = 0  # those of `parts` that are in the history too
