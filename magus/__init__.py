@@ -1,4 +1,4 @@
-"""An inference runtime for multi-agent multimodal search. `docs/usage.md` is the reference."""
+"""An inference runtime for multi-agent multimodal search. `docs/python.md` is the reference."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import textwrap
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,9 +22,12 @@ from tests.helpers import printed, videos
 from tests.helpers.serving import served
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+_OF_THE_SOURCE = ["architecture.md", "extending.md"]
+_WITHOUT_EXAMPLES = {*_OF_THE_SOURCE, "CHANGELOG.md", "formats.md", "inputs.md", "search.md"}
+_WITHOUT_EXAMPLES |= {"http.md"}  # its one example needs a Ray cluster
 # They take minutes, a GPU or another program. Most have a test or a step in CI of their own.
-_NOT_RUN = re.compile(r"pip|make|docker|vllm|bench/gpu_check|python -m bench|.*--replicas")
+_NOT_RUN = re.compile(r"pip|make|docker|vllm|bench/gpu_check|.*--replicas|magus doctor --check")
 _BRIEFLY = {"bench": ["--requests", "1", "--tokens", "2"]}
 
 
@@ -31,28 +35,40 @@ def tokens_of(path):
     return MarkdownIt().enable("table").parse(path.read_text())
 
 
+def commands_of(language, code):
+    """In a `console` block, the lines without a prompt are output."""
+    lines = code.replace("\\\n", "").splitlines()
+    return lines if language == "sh" else [line[2:] for line in lines if line.startswith("$ ")]
+
+
+@pytest.fixture(scope="module")
+def sources():
+    folders = ["magus", "runtime", "engines", "kernels", "csrc", "bench", "tests"]
+    return [path for name in folders for path in (ROOT / name).rglob("*")]
+
+
 @pytest.fixture
-def desk(tmp_path, monkeypatch, studio_keys, tiny_vlm, tiny_siglip, photos):
+def desk(tmp_path, monkeypatch, generator_keys, tiny_vlm, tiny_siglip, photos):
     """The files that the examples name, and tiny models under the shipped profiles' names."""
     monkeypatch.chdir(tmp_path)
-    for name in ("photo", "door", "bird", "before", "after"):
+    for name in ("photo", "door", "before", "after"):
         Image.open(photos[0]).save(f"{name}.jpg")
     for folder in ("examples", "bench/labels"):
         shutil.copytree(ROOT / folder, folder)
     for folder in ("videos", "MME/existence"):
         Path(folder).mkdir(parents=True)
-    for name in ("hour.mp4", "talk.mp4", "videos/a.mp4"):
+    for name in ("lecture.mp4", "videos/a.mp4"):
         videos.write(tmp_path / name, videos.scenes(("red", 2), ("blue", 2)))
     save_media(Sound(np.zeros(16_000, np.float32), 16_000), tmp_path, "talk")
     printed.page().save("receipt.jpg")
-    printed.pdf(Path("lease.pdf"), printed.manual(2))
-    Path("talk.srt").write_text(videos.srt((1, 3, "Taxes will fall.")))
+    printed.pdf(Path("report.pdf"), printed.manual(2))
+    Path("lecture.srt").write_text(videos.srt((1, 3, "Taxes will fall.")))
     row = {"id": 1, "question": "Is it open?", "media": "door.jpg", "answer": "no"}
     Path("questions.jsonl").write_text(json.dumps(row))
     shutil.copy("door.jpg", "MME/existence/1.jpg")
     Path("MME/existence/1.txt").write_text("Is it a door?\tYes\nIs it a dog?\tNo\n")
 
-    keys = {key: value for key, value in studio_keys.items() if "__" in key}
+    keys = {key: value for key, value in generator_keys.items() if "__" in key}
     keys |= {"model__name": tiny_vlm, "model__backend": "torch", "model__precision": "fp32"}
     keys |= {"model__video_frames": 2, "search__task": "answer", "search__depth": 1}
     keys |= {"search__advice_tokens": 3, "search__answer_tokens": 3, "long_video__over_s": 3}
@@ -70,7 +86,7 @@ def desk(tmp_path, monkeypatch, studio_keys, tiny_vlm, tiny_siglip, photos):
 
 
 @pytest.mark.usefixtures("desk", "bench")
-@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"architecture.md", "formats.md"}))
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - _WITHOUT_EXAMPLES))
 def test_the_examples_run(page, run_magus, monkeypatch):
     blocks = [(token.info, token.content) for token in tokens_of(PAGES[page]) if token.info]
     started, num_run = [], 0
@@ -92,13 +108,13 @@ def test_the_examples_run(page, run_magus, monkeypatch):
         assert words[0] != "serve" or started.pop()
 
     with ExitStack() as stack:
-        if page in ("serving.md", "performance.md"):  # the server that their clients talk to
+        if page in ("serving.md", "bench.md"):  # the server that their clients talk to
             address = stack.enter_context(served("small")).url.removeprefix("http://")
             here = re.compile(r"(127\.0\.0\.1|localhost):8000")
             blocks = [(language, here.sub(address, code)) for language, code in blocks]
         for language, code in blocks:
-            if language == "sh":
-                for line in code.replace("\\\n", "").splitlines():
+            if language in ("sh", "console"):
+                for line in commands_of(language, code):
                     if not _NOT_RUN.match(line):
                         run_line(line)
                         num_run += 1
@@ -106,8 +122,9 @@ def test_the_examples_run(page, run_magus, monkeypatch):
                 exec(code, {})
                 num_run += 1
             elif language == "toml":
-                Path("example.toml").write_text(code)
-                profiles.load_profile("example.toml")
+                Path("mine.toml").write_text(code)
+                profiles.load_profile("mine.toml")
+                Path("mine.toml").write_text("")  # so that the commands get the tiny model
     assert num_run
 
 
@@ -123,3 +140,20 @@ def test_the_links_lead_somewhere(page):
         target = PAGES[page].parent / name if name else PAGES[page]
         assert link.startswith("https://") or target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+@pytest.mark.parametrize("page", _OF_THE_SOURCE)
+def test_the_named_files_exist(page, sources):
+    names = re.findall(r"`([\w/]+(?:\.py|\.h|/))`", PAGES[page].read_text())
+    known = "\n".join(f"{path}{'/' * path.is_dir()}" for path in [*sources, ROOT / "tests"]) + "\n"
+    assert names
+    assert [name for name in names if f"/{name}\n" not in known] == []
+
+
+def test_the_excerpts_are_in_the_source(sources):
+    texts = [path.read_text() for path in sources if path.suffix == ".py"]
+    excerpts = [token.content for token in tokens_of(PAGES["extending.md"]) if token.info]
+    assert excerpts
+    for excerpt in excerpts:
+        forms = [textwrap.indent(excerpt.rstrip(), " " * width) for width in (0, 4, 8)]
+        assert any(form in text for form in forms for text in texts), excerpt
