@@ -53,8 +53,7 @@ def ask(
 
         settings, outputs = service.settings(shared.options), Outputs(out, trace)
         request = AskRequest(question, settings, as_paths(media), choices, outputs, not as_json)
-        is_interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-        confirm = _confirm if is_interactive else None
+        confirm = _confirm if _is_interactive() else None
         hooks = RequestHooks(print_token, lambda path: tell(f"saved {path}"), confirm)
         result = run_blocking(service.prepare(request, hooks).run())
     if as_json:
@@ -82,6 +81,10 @@ def _show_plan(result: "Result") -> None:
     for number, step in enumerate(result.plan, 1):
         uses = "".join(f" (uses step {used + 1})" for used in step.uses)
         print(f"{number}. {step.task} {step.modality}:", *step.instruction.split(), end=f"{uses}\n")
+
+
+def _is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def _show_reply(result: "Result", printed: str) -> None:

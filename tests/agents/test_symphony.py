@@ -330,12 +330,12 @@ def test_a_plan_alone_builds_no_index(ask, monkeypatch):
     assert embedded == []
 
 
-def test_a_generator_is_given_a_glance_at_a_long_video(ask, studio_keys, monkeypatch, tmp_path):
+def test_a_generator_is_given_a_glance_at_a_long_video(ask, generator_keys, monkeypatch, tmp_path):
     async def make_plan(*_, **__):
         return Plan("", [PlanStep("generate", "image", "a poster for it", [])])
 
     monkeypatch.setattr(cognition, "make_plan", make_plan)
-    keys = {key: value for key, value in studio_keys.items() if "__" in key}
+    keys = {key: value for key, value in generator_keys.items() if "__" in key}
     result = ask("A poster", keys=keys, task="auto", depth=0, out=tmp_path)
     assert (len(result.artifacts), "only one frame in" in result.warnings[0]) == (1, True)
 
