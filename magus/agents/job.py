@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -288,7 +287,7 @@ class Job:
                 answer, confidence = delivery.best.text, delivery.best.score
                 is_closed = bool(self._question(plan.steps[step].instruction).options)
                 if confidence is not None and confidence < (threshold := self.settings.threshold):
-                    shown = math.floor(100 * confidence) / 100  # never up to the threshold
+                    shown = max(0, min(confidence, threshold - 0.01))  # never rounded up to it
                     self.trace.warn(
                         f"the answer may be wrong: its confidence, {shown:.2f}, is below the "
                         f"threshold of {threshold:g}"
