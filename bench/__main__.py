@@ -151,8 +151,8 @@ def _beside_long_work(_: Service, scratch: Path) -> dict[str, Any] | None:
 
 def _stalls(_: Service, scratch: Path) -> dict[str, Any]:
     with launch.launched() as server:
-        stalls.require_healthy([figures := stalls.run_each(server.url, seed=0)])
-        return figures | {"exit_after_hang_ups_s": stalls.exit_after_hang_ups(server)}
+        figures = stalls.run_each(server.url, seed=0)
+        return {"scenarios": figures, "exit_after_hang_ups_s": stalls.exit_after_hang_ups(server)}
 
 
 def _soak(_: Service, scratch: Path) -> dict[str, Any]:
@@ -169,8 +169,6 @@ def _soak(_: Service, scratch: Path) -> dict[str, Any]:
     (profile := scratch / "tiny.toml").write_text("".join(lines))
     with launch.launched("--profile", profile) as server:
         figures = soak.soak(server.url, 20_000, stalls.run_each)
-    stalls.require_healthy(figures["between"])
-    soak.require_flat(figures["resident_mib_after_each_tenth"])
     return figures | {"model": "tiny random SmolVLM", "runs_on": "torch fp32"}
 
 
@@ -253,6 +251,12 @@ def main(names: list[str]) -> None:
                 "pictures": "photos" if IMAGES else "drawn",
             }
             report.write(RESULTS / f"{name}.json", setup | figures, service.placement.device)
+            # Only now, so that a long run that misses a target still leaves its figures.
+            if name == "serving_stalls":
+                stalls.require_healthy([figures["scenarios"]])
+            elif name == "serving_soak":
+                stalls.require_healthy(figures["between"])
+                soak.require_flat(figures["resident_mib_after_each_tenth"])
 
 
 main(sys.argv[1:])
