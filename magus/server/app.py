@@ -14,7 +14,7 @@ from magus.server.errors import ApiError, as_api_error
 from magus.server.gateway import Gateway, TheGateway
 from magus.server.middleware import Guard
 from magus.server.responses import error_response
-from magus.server.routes import ask, chat, files, library
+from magus.server.routes import ask, audio, chat, embeddings, files, library
 
 _STATIC = Path(__file__).with_name("static")
 
@@ -61,8 +61,9 @@ def make_app(gateway: Gateway, api_key: str | None, is_local: bool) -> FastAPI:
         exception_handlers={HTTPException: refuse, RequestValidationError: refuse},
     )
     app.state.gateway = gateway
-    for routes in (router, chat.router, ask.router, files.router, library.router):
-        app.include_router(routes)
+    app.include_router(router)
+    for routes in (chat, ask, files, library, audio, embeddings):
+        app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.add_middleware(Guard, gateway, api_key, is_local)
     return app

@@ -192,6 +192,12 @@ class RequestScope:
         _log_for_operator(reply["warnings"])
         return reply | {"warnings": list(map(masked, reply["warnings"]))}
 
+    def note_latency(self, model: str) -> float:
+        """Since the request joined the queue."""
+        elapsed_s = time.perf_counter() - self._began_at
+        self._gateway.metrics.latency.labels(model).observe(elapsed_s)
+        return elapsed_s
+
     async def run(
         self, work: CompletionRequest | AskRequest, listener: EventListener
     ) -> dict[str, Any]:
@@ -206,7 +212,7 @@ class RequestScope:
             listener(name, fields if is_written else renamed(fields))
 
         metrics.count(reply := await self.call(work, listen))
-        metrics.latency.labels(model).observe(elapsed_s := time.perf_counter() - self._began_at)
+        elapsed_s = self.note_latency(model)
         metrics.first_token.labels(model).observe(first_token_s or elapsed_s)
         return renamed(reply)
 

@@ -1,8 +1,8 @@
-"""Receiving a JSON body, within limits that keep its parsing from holding up the event loop."""
+"""Receiving a body, within limits that keep the parsing of JSON from holding up the event loop."""
 
 import re
 import string
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -25,15 +25,10 @@ async def read_json_body(
     receive: Receive, headers: Headers, limits: ServeSettings, hold: Callable[[int], None]
 ) -> list[bytes]:
     """`hold` is told the size of each chunk."""
-    chunks, num_bytes, num_chars = list[bytes](), 0, 0
+    chunks, num_chars = list[bytes](), 0
     opening = b""  # of a number that may go on in the next chunk
-    _require_small(int(headers.get("content-length", 0)), limits)
-    while True:
-        if (message := await receive())["type"] == "http.disconnect":
-            raise ClientDisconnect
-        chunks.append(chunk := message.get("body", b""))
-        hold(len(chunk))
-        _require_small(num_bytes := num_bytes + len(chunk), limits)
+    async for chunk in _chunks(receive, headers, limits, hold):
+        chunks.append(chunk)
         if (counted := chunk.translate(None, _UNCOUNTED)) or opening:
             num_chars += len(counted) + sum(map(len, _NUMBER.findall(opening + chunk)))
             opening = (opening + chunk).rstrip(b"0123456789- \t\r\n")[-1:]
@@ -44,8 +39,27 @@ async def read_json_body(
                 f"besides its media, a body may have serve.max_text_chars "
                 f"({limits.max_text_chars}) and {SPARE_CHARS:,} more characters; send less",
             )
-        if not message.get("more_body"):
-            return chunks
+    return chunks
+
+
+async def read_form_body(
+    receive: Receive, headers: Headers, limits: ServeSettings, hold: Callable[[int], None]
+) -> list[bytes]:
+    return [chunk async for chunk in _chunks(receive, headers, limits, hold)]
+
+
+async def _chunks(
+    receive: Receive, headers: Headers, limits: ServeSettings, hold: Callable[[int], None]
+) -> AsyncIterator[bytes]:
+    num_bytes, has_more = 0, True
+    _require_small(int(headers.get("content-length", 0)), limits)
+    while has_more:
+        if (message := await receive())["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunk, has_more = message.get("body", b""), message.get("more_body", False)
+        hold(len(chunk))
+        _require_small(num_bytes := num_bytes + len(chunk), limits)
+        yield chunk
 
 
 def replaying(chunks: list[bytes], receive: Receive) -> Receive:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from magus.server.errors import ApiError, as_api_error, log
 from magus.server.gateway import Gateway
-from magus.server.json_body import read_json_body, replaying
+from magus.server.json_body import read_form_body, read_json_body, replaying
 from magus.server.responses import error_response, event
 
 request_id = ContextVar("request_id", default="-")
@@ -65,8 +65,9 @@ class Guard:
             if scope["path"] == "/v1/files":
                 return await self._app(scope, receive, send_marked)
             self._gateway.require_a_place()  # rather than after a large body
+            read = read_form_body if scope["path"] == "/v1/audio/transcriptions" else read_json_body
             with self._gateway.arrival() as hold:
-                chunks = await read_json_body(receive, headers, self._limits, hold)
+                chunks = await read(receive, headers, self._limits, hold)
             with self._gateway.admission():
                 await self._app(scope, replaying(chunks, receive), send_marked)
         except ClientDisconnect:

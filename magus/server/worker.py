@@ -16,27 +16,28 @@ from magus.library import Library
 from magus.pipeline.request import AskRequest, RequestHooks
 from magus.pipeline.trace import EventListener, RequestTrace
 from magus.profile import Profile
+from magus.server.auxiliary_work import embed, transcribe
+from magus.server.completion import complete, usage_so_far
 from magus.server.errors import log
-from magus.server.stop_strings import StopCutter
 from magus.server.worker_protocol import (
     CompletionRequest,
+    EmbeddingRequest,
     FindRequest,
     Gauges,
     IndexRequest,
     LibraryRequest,
+    TranscriptionRequest,
     WorkerRequest,
 )
 from magus.service import Service
 from magus_runtime.concurrency import in_own_thread, in_thread
 from magus_runtime.index.indexer import progress_listener
-from magus_runtime.llm.calls import TokenCallback
 from magus_runtime.llm.local import LocalModel, ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Document, Picture, media_kind, open_media
 from magus_runtime.media.subtitles import EncodingError
 
 _THREADS_PER_REQUEST = 4  # one for each step of a plan, which may wait long for its generator
-_IMPOSSIBLE_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Worker:
@@ -83,7 +84,7 @@ class Worker:
         self, request: WorkerRequest, listener: EventListener, affinity: str = ""
     ) -> dict[str, Any]:
         if isinstance(request, CompletionRequest):
-            return await self._complete(request, listener)
+            return await complete(self.service, request, listener)
         if isinstance(request, AskRequest):
             return await self._ask(request, listener)
         loop = asyncio.get_running_loop()
@@ -92,7 +93,13 @@ class Worker:
             loop.call_soon_threadsafe(listener, name, fields)
 
         trace = RequestTrace(announce)
-        return await in_own_thread(self._look_into, request, trace) | {"warnings": trace.warnings}
+        if isinstance(request, TranscriptionRequest):
+            reply = await in_own_thread(transcribe, self.service, request, trace)
+        elif isinstance(request, EmbeddingRequest):
+            reply = await in_own_thread(embed, self.service, request, trace)
+        else:
+            reply = await in_own_thread(self._look_into, request, trace)
+        return reply | {"warnings": trace.warnings}
 
     def gauges(self) -> dict[str, Gauges]:
         if self._model is None:
@@ -118,62 +125,10 @@ class Worker:
     def close(self) -> None:
         self.service.close()
 
-    async def _complete(
-        self, request: CompletionRequest, listener: EventListener
-    ) -> dict[str, Any]:
-        model = self.service.loaded_model or await asyncio.to_thread(self.service.model)
-        trace, loop = RequestTrace(), asyncio.get_running_loop()
-        prompt = await in_thread(self.service.prompt, request.messages, request.settings, trace)
-        decode, cutter, decoded = model.tokenizer.decoder(), StopCutter(request.stop), list[str]()
-
-        def described(token: int, logprob: float) -> dict[str, Any]:
-            data, logprob = model.constraints.bytes_of(token), max(logprob, _IMPOSSIBLE_LOGPROB)
-            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": [*data]}
-
-        def announce(text: str, tokens: list[int], logprobs: list[float], usage: object) -> None:
-            entry = None
-            if request.num_alternatives is not None:
-                picked, *likeliest = map(described, tokens, logprobs)
-                entry = picked | {"top_logprobs": likeliest}
-            listener("token", {"text": text, "logprobs": entry, "usage": usage})
-
-        def take(tokens: list[int], logprobs: list[float]) -> bool:
-            piece = decode(tokens[0])
-            # Templates end in "Assistant:", so a reply opens with a space that is not its own.
-            text = cutter.feed(piece if any(decoded) else piece.removeprefix(" "))
-            decoded.append(piece)
-            loop.call_soon_threadsafe(announce, text, tokens, logprobs, _usage_so_far(session))
-            return cutter.is_stopped
-
-        def think(text: str) -> None:
-            fields = {"text": text, "usage": _usage_so_far(session)}
-            loop.call_soon_threadsafe(listener, "thought", fields)
-
-        session = model.session()
-        trace.warn(*session.set_thinking(request.thinking_tokens))
-        reply = await session.generate(
-            prompt,
-            request.max_tokens,
-            request.schema,
-            sampling=request.sampling,
-            ignore_eos=request.ignore_eos,
-            on_token=TokenCallback(take, request.num_alternatives or 0),
-            on_thought=think,
-        )
-        unfinished_character = reply.text[len("".join(decoded)) :]
-        return {
-            "text": cutter.feed(unfinished_character) + cutter.held,
-            "is_cut_off": not reply.is_complete,
-            "confidence": reply.confidence,
-            "thoughts": reply.thoughts,
-            "warnings": trace.warnings,
-            "usage": asdict(trace.usage(session)) | {"thought_tokens": session.num_thought_tokens},
-        }
-
     async def _ask(self, request: AskRequest, listener: EventListener) -> dict[str, Any]:
         def listen(name: str, fields: dict[str, Any], session: ModelSession) -> None:
             is_written = name in ("token", "thought")
-            listener(name, fields | {"usage": _usage_so_far(session)} if is_written else fields)
+            listener(name, fields | {"usage": usage_so_far(session)} if is_written else fields)
 
         job = await in_thread(self.service.prepare, request, RequestHooks(listen))
         return (await job.run()).to_dict() | {"is_cut_off": job.trace.is_cut_off}
@@ -200,12 +155,3 @@ class Worker:
             return
         with suppress(EncodingError):  # a question can still name it
             service.open_recording(path, service.settings({}), trace).index(service.indexer, trace)
-
-
-def _usage_so_far(session: ModelSession) -> dict[str, int]:
-    usage = session.usage
-    return {
-        "prompt_tokens": max(session.num_sent_tokens, usage.prompt_tokens),
-        "cached_tokens": usage.cached_tokens,
-        "generated_tokens": usage.generated_tokens,
-    }

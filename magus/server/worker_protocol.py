@@ -14,7 +14,10 @@ from magus_runtime.core.sampling import SamplingParams
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    """By the bare model. Its events are "thought" and "token", and its reply has the rest."""
+    """By the bare model, which writes `n` choices for each prompt.
+
+    Its events have a choice's `index`. They are "echo", "thought", "token" and at last "choice".
+    """
 
     messages: Sequence[InputMessage]
     settings: SearchSettings  # for how files are read
@@ -25,6 +28,9 @@ class CompletionRequest:
     num_alternatives: int | None  # None for no log-probabilities at all
     ignore_eos: bool
     thinking_tokens: int | None = None  # in place of the profile's
+    n: int = 1
+    raw_prompts: Sequence[str | Sequence[int]] = ()  # in place of `messages`
+    echo: bool = False  # of a raw prompt
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,24 @@ class FindRequest:
     options: SearchOptions  # for how files are read
 
 
+@dataclass(frozen=True)
+class TranscriptionRequest:
+    """Of a file's speech alone. Its events are "cue"."""
+
+    path: Path
+    name: str  # as the client knows it
+    language: str | None
+
+
+@dataclass(frozen=True)
+class EmbeddingRequest:
+    inputs: Sequence[str | Path]  # texts and pictures
+    dimensions: int | None  # that the client expects
+
+
+AuxiliaryRequest = TranscriptionRequest | EmbeddingRequest
 LibraryRequest = IndexRequest | TranscriptRequest | FindRequest
-WorkerRequest = CompletionRequest | AskRequest | LibraryRequest
+WorkerRequest = CompletionRequest | AskRequest | LibraryRequest | AuxiliaryRequest
 
 
 class Gauges(NamedTuple):

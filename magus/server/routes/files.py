@@ -14,7 +14,7 @@ from magus.pipeline.inputs import Probed, probe
 from magus.server.errors import ApiError, refused
 from magus.server.gateway import Gateway, TheGateway
 from magus.server.responses import while_connected
-from magus.server.upload_form import UploadForm
+from magus.server.upload_form import UploadForm, form_body
 from magus.server.uploads import About
 from magus_engines.errors import InputError
 from magus_runtime.concurrency import in_thread
@@ -27,20 +27,14 @@ _PURPOSES = ("user_data", "vision", "assistants")
 _LIFETIME, _ANCHOR = "expires_after[seconds]", "expires_after[anchor]"
 _FRAMING_BYTES = 2**16  # of a form, around its file
 _CHECK_BYTES = 2**24  # the most that arrive between two looks at the quota
-_FORM = {
-    "type": "object",
-    "required": ["file"],
-    "properties": {
-        "file": {"type": "string", "format": "binary"},
-        "purpose": {"type": "string", "enum": _PURPOSES},
-        _LIFETIME: {"type": "integer", "minimum": 1},
-    },
+_FIELDS = {
+    "purpose": {"type": "string", "enum": _PURPOSES},
+    _LIFETIME: {"type": "integer", "minimum": 1},
+    _ANCHOR: {"type": "string"},
 }
 
 
-@router.post(
-    "", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}}
-)
+@router.post("", openapi_extra=form_body(_FIELDS))
 async def upload(request: Request, gateway: TheGateway) -> dict[str, Any]:
     about = await _receive(request, gateway)
     gateway.index_uploads([about])
@@ -128,20 +122,20 @@ async def _receive(request: Request, gateway: Gateway) -> About:
         await in_thread(uploads.require_room, declared_bytes - _FRAMING_BYTES)
     held = ExitStack()
     try:
-        form = UploadForm(request.headers.get("content-type", ""), lambda data: draft().write(data))
+        content_type = request.headers.get("content-type", "")
+        form = UploadForm(content_type, _FIELDS, lambda data: draft().write(data))
         async for chunk in request.stream():
             num_bytes += len(chunk)
             await in_thread(take, chunk)
-        if not form.is_whole or form.filename is None:
-            raise refused("file", "it is missing or cut off; send it again")
-        purpose, lifetime_s = _settings(form, limits.upload_days)
+        filename, fields = form.finish()
+        purpose, lifetime_s = _settings(fields, limits.upload_days)
         await in_thread(lambda: draft().flush())
         try:
             kind, is_long, duration_s, num_pages = await while_connected(probed(), request.receive)
         except InputError as error:
-            cause = str(error).replace(repr(draft().name), repr(form.filename))
+            cause = str(error).replace(repr(draft().name), repr(filename))
             raise refused("file", cause) from error
-        about: About = {"filename": form.filename, "purpose": purpose, "kind": kind}
+        about: About = {"filename": filename, "purpose": purpose, "kind": kind}
         about |= {"duration_s": duration_s, "pages": num_pages}
         status = "uploaded" if is_long else "processed"
         about |= {"sha256": form.sha256.hexdigest(), "status": status}
@@ -150,10 +144,7 @@ async def _receive(request: Request, gateway: Gateway) -> About:
         await asyncio.shield(asyncio.to_thread(held.close))
 
 
-def _settings(form: UploadForm, max_days: float) -> tuple[str, int | None]:
-    fields = {name: value.decode(errors="replace") for name, value in form.fields.items()}
-    for name in fields.keys() - {"file", "purpose", _LIFETIME, _ANCHOR}:
-        raise refused(name, "this is not supported; leave it out")
+def _settings(fields: dict[str, str], max_days: float) -> tuple[str, int | None]:
     if (purpose := fields.get("purpose", _PURPOSES[0])) not in _PURPOSES:
         raise refused("purpose", f"use one of: {', '.join(_PURPOSES)}")
     if (seconds := fields.get(_LIFETIME)) is None:

@@ -1,6 +1,5 @@
 """`embed`: frames and texts as unit vectors in one space, by CLIP or SigLIP."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -9,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer
+from PIL import Image
+from tokenizers import Encoding, Tokenizer
 from torch import Tensor
 
 from magus_engines.backends import load_graph
@@ -23,9 +23,11 @@ from magus_engines.storage.cache import EngineCache, digest_of
 from magus_engines.utils.pretrained import explained, loading
 from magus_engines.utils.tf32 import fp32_convolutions
 from magus_engines.utils.transfer import to_device
+from magus_runtime.auxiliary.fifo_lock import FifoLock
 from magus_runtime.auxiliary.model_pool import MemoryNeed, ModelPool
 from magus_runtime.core.memory_budget import encoder_bytes, weight_bytes
 from magus_runtime.media.clips import Frames
+from magus_runtime.media.picture import Picture
 from magus_runtime.multimodal.processors.base import normalise, stock_settings
 
 _TOWER_PREFIXES = {"frames": "vision_model.", "text": "text_model."}
@@ -36,6 +38,8 @@ _COMMONPLACES = (
     *("a photo", "a video", "something else", "an indoor scene", "an outdoor scene", "people"),
     *("an animal", "an object", "a vehicle", "a landscape", "What is this?", "What colour is it?"),
 )
+
+_Hook = Callable[[], None] | None
 
 
 class Embedder:
@@ -48,7 +52,7 @@ class Embedder:
         self._cache, self._model_pool = cache, model_pool
         wanted = 4 * torch.get_num_threads() if placement.device.type == "cpu" else clip.MAX_BATCH
         self.batch_size = min(wanted, clip.MAX_BATCH)
-        self._running = threading.Lock()  # a TensorRT context takes one call at a time
+        self._running = FifoLock()  # a TensorRT context takes one call at a time
 
     @cached_property
     def digest(self) -> str:
@@ -67,7 +71,15 @@ class Embedder:
         aspect = 1 if config.is_siglip else min(max(width / height, 1 / _MAX_ASPECT), _MAX_ASPECT)
         return int(config.frame_px * max(1, aspect)), int(config.frame_px * max(1, 1 / aspect))
 
-    def embed_frames(self, frames: Sequence[Frames]) -> Tensor:
+    def frame_of(self, picture: Picture) -> Frames:
+        size = self.frame_size(picture.width, picture.height)
+        small = picture.within(4 * size[0] * size[1])
+        return np.asarray(Image.fromarray(small.pixels()).resize(size))
+
+    def embed_picture(self, picture: Picture) -> Tensor:
+        return self.embed_frames([self.frame_of(picture)])
+
+    def embed_frames(self, frames: Sequence[Frames], between_batches: _Hook = None) -> Tensor:
         """Of frames that have their `frame_size`."""
         side_px = self._checkpoint.config.frame_px
 
@@ -79,19 +91,40 @@ class Embedder:
         def inputs(batch: Sequence[Frames]) -> list[Tensor]:
             return [normalise(list(map(middle, batch)), self._settings, self.placement)]
 
-        return self._run(clip.frame_spec, "frames", frames, inputs)
+        return self._run(clip.frame_spec, "frames", frames, inputs, between_batches)
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        def inputs(batch: Sequence[str]) -> list[Tensor]:
-            # All were trained on lower case, but SigLIP2's tokenizer does not see to that.
-            encodings = [self._tokenizer.encode(text[:_MAX_TEXT_CHARS].lower()) for text in batch]
+        """Of the first `context_tokens` of each."""
+        return self._embed_tokens(self._tokenize([text[:_MAX_TEXT_CHARS] for text in texts]))
+
+    def embed_whole_texts(
+        self, texts: Sequence[str], between_batches: _Hook = None
+    ) -> tuple[Tensor, list[int]]:
+        """With the tokens read of each. A long one gets the mean of its pieces, by their length."""
+        pieces = [[first, *first.overflowing] for first in self._tokenize(texts)]
+        flat, counts = [piece for own in pieces for piece in own], list(map(len, pieces))
+        lengths = torch.tensor([sum(piece.attention_mask) for piece in flat])
+        weighted = self._embed_tokens(flat, between_batches) * lengths[:, None]
+        sums = torch.stack([own.sum(dim=0) for own in weighted.split(counts)])
+        return F.normalize(sums), [int(own.sum()) for own in lengths.split(counts)]
+
+    @cached_property
+    def context_tokens(self) -> int:
+        return clip.context_tokens(self._checkpoint)
+
+    def _tokenize(self, texts: Sequence[str]) -> list[Encoding]:
+        # All were trained on lower case, but SigLIP2's tokenizer does not see to that.
+        return self._tokenizer.encode_batch([text.lower() for text in texts])
+
+    def _embed_tokens(self, pieces: Sequence[Encoding], between_batches: _Hook = None) -> Tensor:
+        def inputs(encodings: Sequence[Encoding]) -> list[Tensor]:
             is_siglip = self._checkpoint.config.is_siglip  # it reads through its padding
             ends = [len(e.ids) if is_siglip else sum(e.attention_mask) for e in encodings]
             rows = [encoding.ids for encoding in encodings], [end - 1 for end in ends]
             device = self.placement.device
             return [to_device(torch.tensor(row, dtype=torch.int32), device) for row in rows]
 
-        return self._run(clip.text_spec, "text", texts, inputs)
+        return self._run(clip.text_spec, "text", pieces, inputs, between_batches)
 
     def require_room(self) -> None:
         """Downloads no weights."""
@@ -117,6 +150,7 @@ class Embedder:
         tower: str,
         items: Sequence[Any],
         inputs: Callable[[Sequence[Any]], list[Tensor]],
+        between_batches: _Hook,
     ) -> Tensor:
         """Float32, on the host."""
         spec = make_spec(Weights(self._checkpoint, self.placement))
@@ -128,7 +162,13 @@ class Embedder:
         vectors = []
         with self._model_pool.use(self._needs[tower], load) as graph:
             for start in range(0, len(items), self.batch_size):
-                with self._running, torch.inference_mode(), fp32_convolutions(self.placement):
+                if start and between_batches:
+                    between_batches()
+                with (
+                    self._running.turn(),
+                    torch.inference_mode(),
+                    fp32_convolutions(self.placement),
+                ):
                     (output,) = graph(*inputs(items[start : start + self.batch_size]))
                     vectors.append(F.normalize(output.float()).cpu())
         if not (stacked := torch.cat(vectors)).isfinite().all():

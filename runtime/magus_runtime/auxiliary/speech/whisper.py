@@ -1,6 +1,5 @@
 """The words in a window of sound and their times, by Whisper."""
 
-import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from magus_engines.errors import InputError
 from magus_engines.storage.cache import EngineCache
 from magus_engines.weights.checkpoint import CheckpointFiles
 from magus_runtime.auxiliary.audio_model import AudioModel
+from magus_runtime.auxiliary.fifo_lock import FifoLock
 from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.speech.vad import RATE_HZ, SampleRange, SpeechWindow
 from magus_runtime.concurrency import check_cancelled
@@ -52,12 +52,19 @@ def language_code(language: str) -> str:
     return code
 
 
+def language_name(code: str) -> str:
+    """In English and in lower case."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return LANGUAGES.get(code, code)
+
+
 class Whisper(AudioModel):
     model_class, setting = "WhisperForConditionalGeneration", _WhisperFiles.setting
 
     def __init__(self, name: str, model_pool: ModelPool, device: torch.device) -> None:
         super().__init__(name, model_pool, device)
-        self._lock = threading.Lock()
+        self._lock = FifoLock()
 
     def digest(self, cache: EngineCache) -> str:
         if (files := _WhisperFiles.local(self.name)) is None:
@@ -73,7 +80,7 @@ class Whisper(AudioModel):
     ) -> Heard:
         """Without a `language`, in the one that is spoken. A skipped voice is tried again."""
         cues, unclear_s = list[Cue](), list[float]()
-        with self._lock, self._loaded() as model, _encoding_once(model.get_encoder()):
+        with self._lock.turn(), self._loaded() as model, _encoding_once(model.get_encoder()):
 
             def listen(part: SpeechWindow) -> tuple[list[Cue], str | None]:
                 features = self._features(part)
