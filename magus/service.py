@@ -93,7 +93,7 @@ class Service:
         self._can_plan = False
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._recognizer = TextRecognizer()
-        self._priority, self._subtitles = PriorityGate(), SubtitleCache()
+        self.priority, self._subtitles = PriorityGate(), SubtitleCache()
         self._index_store = IndexStore(int(profile.runtime.index_cache_gib * GIB))
 
         self._resources = ExitStack()
@@ -118,7 +118,7 @@ class Service:
         embedder = Embedder(settings.retrieval, placement, self.cache, self._model_pool)
         models = embedder, self._whisper, self._recognizer
         return Indexer(
-            self._index_store, self.cache, *models, settings.gap_s, self._priority, self._closing
+            self._index_store, self.cache, *models, settings.gap_s, self.priority, self._closing
         )
 
     def models(self, beside: Iterable[str] = (), is_local: bool = True) -> Models:
@@ -328,7 +328,7 @@ class Service:
                 by_name[name] = resources.enter_context(closing(remote))
             recipes = {name: Recipe(name, **keys) for name, keys in profile.generators.items()}
             place = profile.model.backend, str(self.placement.device)
-            synthesizer = Synthesizer(recipes, *place, self.cache, self._model_pool, self._priority)
+            synthesizer = Synthesizer(recipes, *place, self.cache, self._model_pool, self.priority)
             resources.callback(synthesizer.close)
             self._resources.push(resources.pop_all())
         remotes = {role: by_name[name] for role, name in profile.remote_roles.items()}
@@ -359,7 +359,7 @@ class Service:
             resources.enter_context(self._model_pool.reserve(found.sizes_bytes))
             self._require_room(beside, synthesizer)
             whole = checkpoint.open(checkpoint.name)
-            model = make(whole, self.placement, options, self.cache, self._priority, remotes)
+            model = make(whole, self.placement, options, self.cache, self.priority, remotes)
             resources.callback(model.close)
             self._resources.push(resources.pop_all())
         model.warnings += found.warnings
