@@ -4,15 +4,16 @@ import json
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import count, groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import safetensors.torch
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -28,14 +29,16 @@ from magus_runtime.auxiliary.speech.vad import RATE_HZ, SpeechWindow
 from magus_runtime.auxiliary.speech.whisper import Heard, Whisper
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.core.priority import PriorityGate
-from magus_runtime.index import frame_sampling, ownership, page_index
+from magus_runtime.index import frame_sampling, ownership, page_index, screen_text
 from magus_runtime.index.frame_index import FrameIndex
 from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.prefetch import prefetched
+from magus_runtime.index.screen_text import Screen
 from magus_runtime.index.store import IndexStore
-from magus_runtime.media import Document, MediaPath, open_media
-from magus_runtime.media.clips import Cue, Streamable
+from magus_runtime.media import Document, MediaPath, Picture, open_media
+from magus_runtime.media.clips import Cue, Frames, Streamable, size_within
 from magus_runtime.media.files import CHANGED, FELL_BACK, open_file, unreadable
+from magus_runtime.media.layout import Box, TextLine
 
 if TYPE_CHECKING:
     from magus_runtime.media.recording import Recording
@@ -45,7 +48,7 @@ _FRAMES_FILE = "frames.safetensors"
 
 
 class IndexProgress(NamedTuple):
-    stage: str  # frames or speech, which count seconds, or pages
+    stage: str  # frames, screen or speech, which count seconds, or pages
     done: int
     total: int
 
@@ -78,9 +81,7 @@ class Indexer:
         of_this_run: list[str] = []
 
         def build(folder: Path) -> dict[str, Any]:
-            opened = video or open_media(path, device=str(self.embedder.placement.device))
-            if opened.kind != "video":
-                raise unreadable(path, f"it is {opened.kind}, not video; name a video")
+            opened = video or self._open_video(path)
             self._embed(opened, Path(path).name, folder, check)
             of_this_run.extend(text for text in opened.warnings if FELL_BACK in text)
             lasting = (text for text in opened.warnings if text not in of_this_run)
@@ -147,6 +148,40 @@ class Indexer:
             recording.warnings.extend([text for text in stored if text not in recording.warnings])
             return [Cue(*row) for row in about["cues"]]
 
+    def screens(self, path: MediaPath, video: Streamable | None = None) -> list[Screen]:
+        """What is written on a video's frames, in the order of time. Raises `OcrError`."""
+        content, check = self._identify(path)
+
+        def build(folder: Path) -> dict[str, Any]:
+            opened = video or self._open_video(path)
+            title, total_s = f"Reading {Path(path).name}", math.ceil(opened.duration_s)
+
+            def probes() -> Generator[Frames, None, None]:
+                times_s = screen_text.probe_times(opened.duration_s)
+                size = size_within(opened.width, opened.height, screen_text.PROBE_PIXELS)
+                for time_s, frame in zip(times_s, opened.stream(times_s, *size), strict=True):
+                    check()
+                    update(completed=int(time_s))
+                    yield frame
+
+            def read(time_s: float) -> list[TextLine]:
+                if not (part := folder / f"part{time_s}.json").exists():
+                    (pixels,) = opened.frames_at([time_s], screen_text.READ_PIXELS)
+                    lines = self._recognizer.recognize(Picture(Image.fromarray(pixels)))
+                    check()
+                    write_whole(part, json.dumps(lines).encode())
+                return _lines(json.loads(part.read_bytes()))
+
+            with _progress("screen", title, total_s) as update, closing(probes()) as frames:
+                screens = screen_text.screens(frames, opened.duration_s, read)
+                update(completed=total_s)
+            return {"kind": "screen", "model": ocr.NAME, "screens": screens}
+
+        key = digest_of("screen", content, ocr.NAME, screen_text.VERSION)
+        with self._store.entry(key, path, content, build, check) as (_, about):
+            stored = (Screen(*row) for row in about["screens"])
+            return [screen._replace(lines=_lines(screen.lines)) for screen in stored]
+
     @contextmanager
     def pages(self, document: Document) -> Iterator[PageIndex]:
         """Its text layer, and what is recognised on the pages that have none."""
@@ -176,6 +211,12 @@ class Indexer:
         """Builds its index ahead of the first question."""
         with self.pages(document):
             pass
+
+    def _open_video(self, path: MediaPath) -> Streamable:
+        opened = open_media(path, device=str(self.embedder.placement.device))
+        if opened.kind != "video":
+            raise unreadable(path, f"it is {opened.kind}, not video; name a video")
+        return cast(Streamable, opened)
 
     def _frames_key(self, content: str) -> str:
         return digest_of(
@@ -255,6 +296,10 @@ def _progress(stage: str, title: str, total: int) -> Iterator[Callable[..., None
     with progress_bar(title, total) as update_bar:
         update(0)
         yield update
+
+
+def _lines(rows: Iterable[Any]) -> list[TextLine]:
+    return [TextLine(text, Box(*box)) for text, box in rows]
 
 
 def _unnamed(warnings: Iterable[str], path: MediaPath) -> list[str]:
