@@ -1,7 +1,10 @@
 """What every reader shares: opening a file, the limits, and the words of a refusal."""
 
 import os
+from collections.abc import Sequence
+from contextvars import ContextVar
 from pathlib import Path
+from stat import S_ISREG
 from typing import BinaryIO, Literal
 
 from magus_engines.errors import InputError
@@ -18,10 +21,14 @@ FRAMES_TOO_LARGE = "its frames have too many pixels; scale it to at most 8K"
 TOO_LONG = f"it is longer than {MAX_DURATION_S // 3600} hours; cut it into parts"
 TOO_MANY_PAGES = f"it has more than {MAX_PAGES:,} pages; cut it into parts"
 CHANGED = "it has changed since it was opened; open it again"
+OUTSIDE = "it is outside the folders that are served, or is a link that leads out of them"
 FELL_BACK = "was decoded by PyAV on the CPU, because DALI could not"
 
 MediaPath = str | os.PathLike[str]
 Kind = Literal["image", "document", "audio", "video", "subtitles"]
+
+# Real paths. In a context that sets them no other media is opened, not even subtitles by a link.
+readable_folders = ContextVar[Sequence[Path] | None]("readable_folders", default=None)
 
 
 class MediaError(InputError):
@@ -33,12 +40,14 @@ def open_file(path: MediaPath) -> BinaryIO:
     check_cancelled()
     try:
         file = Path(path)
-        size_bytes = file.stat().st_size
-        if not file.is_file():
+        folders = readable_folders.get()
+        if folders is not None and not is_under(Path(os.path.realpath(file)), folders):
+            cause = OUTSIDE  # before the stat, which would tell whether it exists
+        elif not S_ISREG((status := file.stat()).st_mode):
             cause = "it is a folder, a pipe or a device; name a file"
-        elif size_bytes == 0:
+        elif status.st_size == 0:
             cause = "it is empty; save or copy it again"
-        elif size_bytes > MAX_BYTES:
+        elif status.st_size > MAX_BYTES:
             cause = f"it is larger than {MAX_BYTES >> 30} GiB; cut it into parts"
         else:
             # By descriptor, which leaves a decoder no name to guess the format from.
@@ -46,6 +55,11 @@ def open_file(path: MediaPath) -> BinaryIO:
     except (OSError, ValueError) as error:  # ValueError: a NUL in the name
         cause = f"{getattr(error, 'strerror', error)}; check the path and its permissions"
     raise unreadable(path, cause)
+
+
+def is_under(path: Path, folders: Sequence[Path]) -> bool:
+    """By the names alone."""
+    return any(map(path.is_relative_to, folders))
 
 
 def unreadable(path: MediaPath, cause: str) -> MediaError:

@@ -1,0 +1,24 @@
+"""`magus mcp`."""
+
+import signal
+from typing import Annotated
+
+from typer import Argument
+
+from magus.cli import interrupts
+from magus.cli.flags import MODEL_FLAGS, SharedFlags, shared_flags
+
+
+@shared_flags(*MODEL_FLAGS)
+def mcp(
+    shared: SharedFlags,
+    names: Annotated[list[str], Argument(metavar="FOLDER", help="Nothing else is read.")],
+) -> None:
+    """Let an assistant see and hear the files in some folders, by MCP over stdio."""
+    from magus.mcp.folders import Folders
+    from magus.mcp.server import serve
+    from magus.mcp.tools import Tools
+
+    tools = Tools(Folders(names), shared.profile())
+    signal.signal(signal.SIGINT, lambda *_: interrupts.leave())  # unwinding would wait for stdin
+    serve(tools)

@@ -1,0 +1,1 @@
+"""A Model Context Protocol server: magus as an assistant's eyes and ears on some folders."""
