@@ -15,10 +15,10 @@ from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.auxiliary.fifo_lock import FifoLock
 from magus_runtime.auxiliary.speech import transcription
 from magus_runtime.auxiliary.speech.vad import RATE_HZ, SpeechWindow
-from magus_runtime.auxiliary.speech.whisper import Heard, language_code, language_name
+from magus_runtime.auxiliary.speech.whisper import CueScores, Heard, language_code, language_name
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.media import MediaError, Picture, media_kind, open_media
-from magus_runtime.media.clips import Frames
+from magus_runtime.media.clips import Cue, Frames
 from magus_runtime.media.files import unreadable
 
 _decoding = FifoLock()  # a few photos from a phone would outweigh the model
@@ -32,14 +32,14 @@ def transcribe(
     except InputError as error:
         raise refused("language", "it is unknown; use one such as de or German") from error
     whisper, give_way = service.indexer.whisper, service.priority.yielder()
-    spoken_s = Counter[str]()
+    spoken_s, scores = Counter[str](), dict[Cue, CueScores]()
 
     def named(text: str) -> str:
         return text.replace(repr(str(request.path)), repr(request.name))
 
     def hear(window: SpeechWindow, last_language: str | None) -> Heard:
         give_way()
-        heard = whisper.hear(window, language, last_language)
+        heard = whisper.hear(window, language, last_language, scores)
         for cue in heard.cues:
             spoken_s[heard.language or "en"] += cue.end_s - cue.start_s  # None: it knows no other
             if sound.num_sound_tracks == 1:  # else the order is known only at the end
@@ -55,7 +55,7 @@ def transcribe(
     trace.warn(*map(named, sound.warnings), *unclear)
     code = language or max(spoken_s, key=spoken_s.__getitem__, default=None)
     name = language_name(code) if code else "unknown"
-    return {"cues": cues, "language": name, "duration_s": sound.duration_s}
+    return {"cues": cues, "scores": scores, "language": name, "duration_s": sound.duration_s}
 
 
 def _sound_of(path: Path) -> Any:

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 import numpy as np
 import openai
 import pytest
+from openai.types.audio import TranscriptionVerbose
 
 from bench.serving.launch import wait_for
 from magus import open_media
 from magus.agents.replies import words_of
 from magus_runtime.auxiliary.speech import vad
-from magus_runtime.auxiliary.speech.whisper import Heard, Whisper
+from magus_runtime.auxiliary.speech.whisper import CueScores, Heard, Whisper
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.media.clips import Cue
 from tests.helpers import videos
@@ -52,10 +53,12 @@ def languages(monkeypatch):
     """Those that a scripted Whisper was told, one for each window."""
     told = []
 
-    def hear(_, window, language, __):
+    def hear(_, window, language, __, scores):
         told.append(language)
         at = round(window.start_s)
-        return Heard([Cue(at + 1, at + 2.5, f"Salt & <pepper> at {at}.")], language or "fr", [])
+        cue = Cue(at + 1, at + 2.5, f"Salt & <pepper> at {at}.")
+        scores[cue] = CueScores([at], -0.1, 1.0, 0.0)
+        return Heard([cue], language or "fr", [])
 
     monkeypatch.setattr(vad, "_voiced", lambda _: [])
     monkeypatch.setattr(Whisper, "hear", hear)
@@ -75,6 +78,8 @@ def test_real_speech_is_transcribed(server, shared_data):
     said = set(words_of(row["transcript"]))
     assert len(said & set(words_of(reply.text))) > 0.7 * len(said)
     assert reply.language == "english"
+    for segment in reply.segments:  # scores that were one token off would be far lower
+        assert (-1 < segment.avg_logprob < 0, 0 < segment.no_speech_prob < 0.5) == (True, True)
 
 
 def test_every_format_has_the_same_words_and_times(server, memo, languages, tmp_path):
@@ -85,6 +90,7 @@ def test_every_format_has_the_same_words_and_times(server, memo, languages, tmp_
         server, memo, response_format="verbose_json", timestamp_granularities=["segment"]
     )
     assert [(each.start, each.end, each.text) for each in full.segments] == CUES
+    TranscriptionVerbose.model_validate(full.to_dict())
     assert (full.text, full.language, round(full.duration)) == (TEXT, "french", 40)
     for form in "srt", "vtt":
         (path := tmp_path / f"a.{form}").write_text(transcribed(server, memo, response_format=form))
@@ -100,7 +106,7 @@ def test_a_language_is_taken_in_any_spelling(server, memo, languages):
 
 
 def test_a_stream_adds_up_to_the_text_with_one_track_or_two(server, memo, languages, tmp_path):
-    videos.with_sound_tracks(two := tmp_path / "two.mka", (noise(10), "eng"), (noise(40), "deu"))
+    videos.with_sound_tracks(two := tmp_path / "two.mka", (noise(10), "eng"), (noise(40), "eng"))
     for path, num_deltas in (memo, 2), (two, 1):
         *deltas, done = transcribed(server, path, stream=True)
         assert ("".join(each.delta for each in deltas), len(deltas)) == (TEXT, num_deltas)

@@ -21,6 +21,7 @@ from magus_runtime.media.cue_formats import as_srt, as_vtt
 router = APIRouter(prefix="/v1")
 
 _MODELS = ("magus", "magus-base", "whisper-1")  # many clients can send only the last
+_MEL_FRAMES_HZ = 100
 _CHOICES = {  # the first of each is its default
     "response_format": ("json", "text", "srt", "vtt", "verbose_json"),
     "stream": ("false", "true"),
@@ -102,6 +103,8 @@ def _response(reply: dict[str, Any], form: str) -> Response:
         whole["duration"] = reply["duration_s"]
         whole["segments"] = [
             {"id": number, "start": cue.start_s, "end": cue.end_s, "text": cue.text}
+            | {"seek": round(cue.start_s * _MEL_FRAMES_HZ), "temperature": 0.0}
+            | reply["scores"][cue]._asdict()
             for number, cue in enumerate(cues)
         ]
     return AsciiJSONResponse(whole)

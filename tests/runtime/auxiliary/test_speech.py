@@ -96,7 +96,7 @@ def test_soft_and_late_sentences_are_heard_at_their_times(whisper, sentences):
 
 def test_a_skipped_voice_is_tried_again_and_then_named(whisper, monkeypatch):
     def decode(model, features, language, start_s, samples):
-        return [Cue(start_s, start_s + 3, f"from {start_s:g}")] * (start_s < 110)
+        return {Cue(start_s, start_s + 3, f"from {start_s:g}"): {}} if start_s < 110 else {}
 
     monkeypatch.setattr(whisper, "_decode", decode)
     spans = [(0, 3 * RATE_HZ), (4 * RATE_HZ, 7 * RATE_HZ)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from magus_engines.errors import InputError
@@ -35,6 +36,15 @@ class Heard(NamedTuple):
     cues: list[Cue]
     language: str | None
     unclear_s: list[float]  # when each voice began whose words were not made out
+
+
+class CueScores(NamedTuple):
+    """Under the names that Whisper's own program gives them."""
+
+    tokens: list[int]
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float  # of its window
 
 
 class _WhisperFiles(CheckpointFiles):
@@ -76,9 +86,16 @@ class Whisper(AudioModel):
         self.hear(SpeechWindow(0, np.zeros(RATE_HZ, np.float32), []))
 
     def hear(
-        self, window: SpeechWindow, language: str | None = None, last_language: str | None = None
+        self,
+        window: SpeechWindow,
+        language: str | None = None,
+        last_language: str | None = None,
+        scores: dict[Cue, CueScores] | None = None,
     ) -> Heard:
-        """Without a `language`, in the one that is spoken. A skipped voice is tried again."""
+        """Without a `language`, in the one that is spoken. A skipped voice is tried again.
+
+        `scores` is filled in for each cue.
+        """
         cues, unclear_s = list[Cue](), list[float]()
         with self._lock.turn(), self._loaded() as model, _encoding_once(model.get_encoder()):
 
@@ -87,8 +104,11 @@ class Whisper(AudioModel):
                 no_speech, spoken = _first_token(model, features, language, last_language)
                 if not part.voiced and no_speech > _MAX_NO_SPEECH:
                     return [], last_language
-                cues = self._decode(model, features, spoken, part.start_s, part.samples)
-                return [_without_pauses(cue, part) for cue in cues], spoken
+                decoded = self._decode(model, features, spoken, part.start_s, part.samples)
+                cues = {_without_pauses(cue, part): segment for cue, segment in decoded.items()}
+                if scores is not None:
+                    scores.update({cue: _scored(cue, cues[cue], no_speech) for cue in cues})
+                return [*cues], spoken
 
             for part in [window] if language else self._by_language(model, window):
                 last_language = last_language if part.start_s == window.start_s else None
@@ -126,8 +146,8 @@ class Whisper(AudioModel):
 
     def _decode(
         self, model: Any, features: Tensor, language: str | None, start_s: float, samples: Samples
-    ) -> list[Cue]:
-        """Transformers goes on from the last time stamp until the window is through.
+    ) -> dict[Cue, dict[str, Any]]:
+        """With their segments. Transformers goes on from the last time stamp to the window's end.
 
         It stays greedy, since its fallback samples, and would give another text each time.
         """
@@ -141,15 +161,15 @@ class Whisper(AudioModel):
             no_speech_threshold=_NO_SPEECH,
             logprob_threshold=_MIN_LOGPROB,
         )["segments"]
-        cues, length_s = list[Cue](), len(samples) / RATE_HZ
+        cues, length_s = {}, len(samples) / RATE_HZ
         for segment in segments:
             from_s, to_s = float(segment["start"]), min(length_s, float(segment["end"]))
             text = self._processor.decode(
                 segment["tokens"], skip_special_tokens=True, clean_up_tokenization_spaces=False
             ).strip()
-            is_loop = len(data := text.encode()) > _MAX_COMPRESSION * len(zlib.compress(data))
+            is_loop = _compression_ratio(text) > _MAX_COMPRESSION
             if from_s < to_s and any(map(str.isalnum, text)) and not is_loop:  # else it is padding
-                cues.append(Cue(start_s + from_s, start_s + to_s, text))
+                cues[Cue(start_s + from_s, start_s + to_s, text)] = segment
         return cues
 
     def _working_bytes(self, config: Any) -> int:
@@ -178,6 +198,17 @@ def _first_token(
 def _first_logits(model: Any, states: Tensor) -> Tensor:
     start = torch.tensor([[model.generation_config.decoder_start_token_id]], device=states.device)
     return model(encoder_outputs=(states,), decoder_input_ids=start).logits[0, 0].cpu()
+
+
+def _compression_ratio(text: str) -> float:
+    return len(data := text.encode()) / len(zlib.compress(data))
+
+
+def _scored(cue: Cue, segment: dict[str, Any], no_speech: float) -> CueScores:
+    tokens, steps = segment["tokens"].cpu(), segment["result"]["scores"]
+    first = segment["idxs"][0] - len(segment["result"]["sequences"]) + len(steps)  # less the prompt
+    loss = F.cross_entropy(torch.stack(steps[first : first + len(tokens)]), tokens)
+    return CueScores(tokens.tolist(), -float(loss), _compression_ratio(cue.text), no_speech)
 
 
 def _without_pauses(cue: Cue, window: SpeechWindow) -> Cue:
