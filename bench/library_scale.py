@@ -11,9 +11,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from magus.cli.find import find_ranges
-from magus.cli.index import index_files
+from magus.library import Hit, Library
 from magus.pipeline.sidecars import subtitles_beside
+from magus.pipeline.trace import RequestTrace
 from magus.profiles import load_profile
 from magus.service import Service
 from magus_runtime.auxiliary.embedding import Embedder
@@ -35,6 +35,7 @@ def measure(scratch: Path) -> dict[str, Any]:
         patch.dict(os.environ, MAGUS_CACHE=str(scratch / "cache")),
         closing(Service(load_profile("small"))) as service,
     ):
+        library, settings = Library(service), service.settings({})
         embedder = service.indexer.embedder
         like = embedder.embed_texts(["a tractor"])
 
@@ -43,12 +44,12 @@ def measure(scratch: Path) -> dict[str, Any]:
 
         with patch.object(Embedder, "embed_frames", embed):
             groups_s = [
-                _seconds(
-                    index_files, service, list(map(str, paths[first : first + _GROUP])), {}, len
-                )
+                _seconds(library.index, paths[first : first + _GROUP], settings, RequestTrace())
                 for first in range(0, _NUM_VIDEOS, _GROUP)
             ]
-        finds_s = [_seconds(find_ranges, service, "a red kite", [str(folder)], 5) for _ in range(5)]
+        search = library.find, "a red kite", [folder], settings, RequestTrace()
+        finds_s = [_seconds(*search) for _ in range(5)]
+        seen_s = [_seconds(find_seen, service, "a red kite", folder, 5) for _ in range(5)]
 
     alone_s = _seconds(lambda: list(map(subtitles_beside, paths[:100])))
     for number in range(_NUM_NEIGHBOURS - _NUM_VIDEOS):
@@ -58,11 +59,18 @@ def measure(scratch: Path) -> dict[str, Any]:
         f"indexing_s_of_each_{_GROUP}": groups_s,
         "find_s": finds_s,
         "median_find_s": statistics.median(finds_s),
+        "median_find_seen_s": statistics.median(seen_s),
         "sidecars_of_100_rows_s": {
             _NUM_VIDEOS: alone_s,
             _NUM_NEIGHBOURS: _seconds(lambda: list(map(subtitles_beside, paths[:100]))),
         },
     }
+
+
+def find_seen(service: Service, query: str, path: Path, top: int) -> list[Hit]:
+    """As `magus find --sources seen`."""
+    settings, trace = service.settings({}), RequestTrace()
+    return Library(service).find(query, [path], settings, trace, top=top, sources=["seen"]).hits
 
 
 def _seconds(work: Callable[..., object], *arguments: object) -> float:

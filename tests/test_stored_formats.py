@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from magus.profiles import load_profile
+from magus_runtime.index.store import describe
 
 
 @pytest.fixture
@@ -49,8 +50,10 @@ def test_an_index_is_found_and_read(run_magus, samples):
     flags = ["--profile", "bundle", "--backend", "torch", "--json"]
     found = json.loads(run_magus("find", "a red kite", "clip.mp4", *flags)[1])
     stored = json.loads((samples / "found.json").read_text())
-    assert found == [pytest.approx(hit | {"page": None, "box": None}, abs=1e-3) for hit in stored]
-    assert list(samples.glob("indexes/*/")) == before
+    assert [{key: hit[key] for key in stored[0]} for hit in found] == [
+        pytest.approx(hit, abs=1e-3) for hit in stored
+    ]
+    assert [f for f in samples.glob("indexes/*/") if describe(f)["kind"] == "frames"] == before
 
 
 def test_a_batch_resumes(run_magus, samples):

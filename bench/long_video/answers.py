@@ -9,9 +9,9 @@ from contextlib import closing
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
+from bench.library_scale import find_seen
 from bench.long_video.videos import Event, Spliced, iou
 from magus.agents.symphony.guided.context import choose
-from magus.cli.find import find_ranges
 from magus.pipeline.request import AskRequest
 from magus.result import Result
 from magus.service import Service
@@ -31,7 +31,7 @@ class Asked(NamedTuple):
 def finding(service: Service, videos: Sequence[Spliced]) -> dict[str, Any]:
     def ious(video: Spliced) -> Iterator[float]:
         for event in video.events:
-            (best,), _ = find_ranges(service, event["query"], [str(video.path)], top=1)
+            (best,) = find_seen(service, event["query"], video.path, top=1)
             yield round(iou(best, event), 2)
 
     by_video = {video.path.stem: list(ious(video)) for video in videos}

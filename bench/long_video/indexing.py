@@ -13,9 +13,8 @@ import torch
 from transformers import AutoImageProcessor, AutoModel
 
 from bench import footprint, report
+from bench.library_scale import find_seen
 from magus.benchmark.local import forget_indexes
-from magus.cli.find import find_ranges
-from magus.cli.index import index_files
 from magus.service import Service
 from magus_engines.models.clip_config import ClipCheckpoint
 from magus_runtime.index.prefetch import prefetched
@@ -40,12 +39,12 @@ def speed(service: Service, video: Path) -> dict[str, Any]:
                 models[dtype].get_image_features(pixel_values=pixels.to(dtype))
 
     best = min(_PEER_SETTINGS, key=lambda settings: report.seconds(peer, *settings, limit=64))
-    find_ranges(service, _QUERY, [str(video)], top=1)
+    find_seen(service, _QUERY, video, top=1)
     ours_s, theirs_s = [], []
     for _ in range(3):
         ours_s.append(_index_s(service, video))
         theirs_s.append(report.seconds(peer, *best))
-    finds_s = [report.seconds(find_ranges, service, _QUERY, [str(video)], 5) for _ in range(5)]
+    finds_s = [report.seconds(find_seen, service, _QUERY, video, 5) for _ in range(5)]
     return {
         "magus_s": ours_s,
         "transformers_s": theirs_s,
@@ -61,7 +60,7 @@ def growth(service: Service, short: Path, long: Path) -> dict[str, Any]:
     figures = {}
     for video in (short, long):
         index_s = _index_s(service, video)
-        finds_s = [report.seconds(find_ranges, service, _QUERY, [str(video)], 5) for _ in range(5)]
+        finds_s = [report.seconds(find_seen, service, _QUERY, video, 5) for _ in range(5)]
         forget(video)
         figures[video.stem] = {
             "index_s": index_s,
@@ -85,7 +84,7 @@ def _frames(video: Path) -> Iterator[np.ndarray]:
 def _index_s(service: Service, video: Path) -> float:
     forget(video)
     before = {folder.path for folder in IndexStore(0).folders()}
-    index_s = report.seconds(index_files, service, [str(video)], {}, print)
+    index_s = report.seconds(service.indexer.frames, video)
     if {folder.path for folder in IndexStore(0).folders()} <= before:
         raise SystemExit(f"a copy of {video} has an index; run `magus cache clear indexes`")
     return index_s

@@ -1,78 +1,73 @@
 """`magus find`."""
 
 import json
-from collections.abc import Iterator, Sequence
+import os
 from dataclasses import asdict
-from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from magus.cli.files import tell_and_exit
 from magus.cli.flags import PROFILE_FLAGS, AsJson, SharedFlags, shared_flags
 from magus.terminal import range_of
+from magus_engines.errors import InputError
 
 if TYPE_CHECKING:
-    from magus.cli.files import FilesReport
-    from magus.result import Evidence
-    from magus.service import Service
+    from magus.library import Hit
 
 
-@shared_flags(*PROFILE_FLAGS)
+@shared_flags(*PROFILE_FLAGS, "encoding", "language")
 def find(
     shared: SharedFlags,
-    query: Annotated[str, Argument(metavar="QUERY", help="What the frames should show.")],
-    names: Annotated[list[str], Argument(metavar="RECORDING", help="Files or folders.")],
-    top: Annotated[int, Option(min=1, metavar="N", help="How many ranges.")] = 5,
+    query: Annotated[
+        str | None, Argument(metavar="QUERY", help="What to find. Leave it out with --like.")
+    ] = None,
+    names: Annotated[list[str] | None, Argument(metavar="PATH", help="Files or folders.")] = None,
+    top: Annotated[int, Option(min=1, metavar="N", help="How many hits.")] = 5,
+    like: Annotated[
+        str | None, Option(metavar="PICTURE", help="Find what looks like this picture.")
+    ] = None,
+    sources: Annotated[
+        str, Option(metavar="A,B", help="Where to look. Only that is indexed.")
+    ] = "seen,said,written,document",
+    clips: Annotated[
+        str | None, Option(metavar="DIR", help="Write each range there, as a file that plays.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the time ranges that look most like a description."""
+    """Search what is seen, said and written in recordings, pictures and documents."""
+    paths = names or []
+    if like is not None and query is not None:
+        if paths and not os.path.lexists(os.path.expanduser(query)):
+            raise InputError(f"there is no file {query!r}, and --like takes no query; remove it")
+        query, paths = None, [query, *paths]
+    if not paths:
+        raise InputError('name the files or folders to search, as in: magus find "a kite" videos/')
     with shared.service() as service:
-        found, outcome = find_ranges(service, query, names, top)
-    if as_json and outcome.num_done:
-        print(json.dumps(list(map(asdict, found)), indent=2))
+        from magus.library import Library, write_clips
+        from magus.pipeline.outputs import require_writable
+        from magus.pipeline.trace import RequestTrace
+
+        if clips is not None:
+            require_writable(Path(os.path.expanduser(clips)).absolute(), "--clips")
+        settings, trace = service.settings(shared.options), RequestTrace()
+        wanted = sources.replace(",", " ").split()
+        hits, num_done, errors = Library(service).find(
+            query, paths, settings, trace, top=top, like=like, sources=wanted
+        )
+        if clips is not None:
+            hits = write_clips(hits, clips, trace)
+    if as_json and num_done:
+        print(json.dumps(list(map(asdict, hits)), indent=2))
     else:
-        print(*(f"{range_of(evidence)}\n" for evidence in found), sep="", end="")
-    outcome.tell_and_exit()
+        print(*map(_line, hits), sep="", end="")
+    if num_done and not hits:
+        trace.warn("nothing was found")
+    tell_and_exit(trace.warnings, errors, num_done)
 
 
-def find_ranges(
-    service: "Service", query: str, names: Sequence[str], top: int
-) -> "tuple[list[Evidence], FilesReport]":
-    """The best ranges of all the videos. Those that have no index get one.
-
-    A range scores as its best frame, so only the `top` videos with the best frames have any.
-    """
-    from magus.cli.files import for_each_file, new_trace
-    from magus.pipeline.question import checked_text
-    from magus.result import Evidence
-    from magus_runtime.index.frame_index import BestFrames
-    from magus_runtime.media import media_kind
-    from magus_runtime.media.files import unreadable
-
-    query = " ".join(checked_text(query, "the query").split())
-    indexer, trace, found = service.indexer, new_trace(service), list[Evidence]()
-    embedder, device = indexer.embedder, indexer.embedder.placement.device
-    embedded = cache(lambda: embedder.embed_texts([query]))  # not before a file has proved good
-    best_frames = BestFrames(embedded, device)
-
-    def skim(paths: dict[str, str]) -> Iterator[str]:
-        for path, vectors, warnings in indexer.stored_vectors(paths):
-            best_frames.add(path, vectors)
-            if warnings:
-                trace.warn(*warnings)
-            yield path
-
-    def search(path: str) -> None:
-        if (kind := media_kind(path)) != "video":
-            raise unreadable(path, f"its kind is {kind}; name a video")
-        frames = indexer.frames(path)
-        trace.warn(*frames.warnings)
-        best_frames.add(path, frames.vectors.numpy().tobytes())
-
-    outcome = for_each_file(names, ("video",), search, trace, skim)
-    for path in best_frames.top(top):
-        frames = indexer.frames(path)
-        (scores,) = frames.similarities(embedded(), device)
-        for start_s, end_s, similarity, _ in frames.hits(scores, embedder.logit_scale, top):
-            found.append(Evidence(path, start_s, end_s, similarity, f"looks like {query}"))
-    return sorted(found, key=lambda evidence: -evidence.score)[:top], outcome
+def _line(hit: "Hit") -> str:
+    text = "".join(filter(str.isprintable, hit.text))  # a file's words must not steer a terminal
+    detail = f' "{text}"' if text else "" if hit.is_match else " (no clear match)"
+    return f"{range_of(hit)}: {hit.source}{detail}{f' -> {hit.clip}' if hit.clip else ''}\n"

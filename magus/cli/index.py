@@ -1,57 +1,40 @@
 """`magus index`."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from magus.cli.files import tell_and_exit
 from magus.cli.flags import PROFILE_FLAGS, SharedFlags, shared_flags
 
 if TYPE_CHECKING:
-    from magus.cli.files import FilesReport
-    from magus.profile import SearchOptions
-    from magus.service import Service
-
-
-_INDEXED = ("video", "audio", "document")
+    from magus.library import IndexedFile
 
 
 @shared_flags(*PROFILE_FLAGS, "encoding", "language")
 def index(
     shared: SharedFlags,
-    names: Annotated[list[str], Argument(metavar="RECORDING", help="Files or folders.")],
+    names: Annotated[list[str], Argument(metavar="PATH", help="Files or folders.")],
 ) -> None:
-    """Index long recordings and documents ahead of the first question."""
+    """Index recordings, pictures and documents ahead of the first search or question."""
     with shared.service() as service:
-        index_files(service, names, shared.options, print).tell_and_exit()
+        from magus.library import Library
+        from magus.pipeline.trace import RequestTrace
+
+        settings, trace = service.settings(shared.options), RequestTrace()
+        files, errors = Library(service).index(names, settings, trace, on_file=_report)
+    tell_and_exit(trace.warnings, errors, len(files))
 
 
-def index_files(
-    service: "Service",
-    names: Sequence[str],
-    options: "SearchOptions",
-    report: Callable[[str], object],
-) -> "FilesReport":
-    from magus.cli.files import for_each_file, new_trace
-    from magus_runtime.media import Document, media_kind, open_media
+def _report(indexed: "IndexedFile") -> None:
     from magus_runtime.media.clips import clock
-    from magus_runtime.media.files import unreadable
 
-    settings, trace = service.settings(options), new_trace(service)
-
-    def index_one(path: str) -> object:
-        if (kind := media_kind(path)) not in _INDEXED:
-            raise unreadable(path, f"its kind is {kind}; name a video, a sound or a document")
-        if kind == "document":
-            document = cast(Document, open_media(path))
-            service.indexer.read(document)
-            trace.warn_of(path, document.warnings)
-            return report(f"{path}: {document.num_pages} page{'s' * (document.num_pages > 1)}")
-        recording = service.open_recording(path, settings, trace)
-        recording.index(service.indexer, trace)
-        facts = [clock(recording.duration_s), f"{len(recording.cues)} cues"]
-        if frames := recording.frames:
-            facts += [f"{len(frames.shots)} shots", f"{len(frames.times_s)} frames"]
-        return report(f"{path}: {', '.join(facts)}")
-
-    return for_each_file(names, _INDEXED, index_one, trace)
+    if indexed.duration_s is None:
+        facts = [
+            f"{indexed.pages} page{'s' * (indexed.pages > 1)}" if indexed.pages else "1 picture"
+        ]
+    else:
+        facts = [clock(indexed.duration_s), f"{indexed.cues} cues"]
+        facts += [f"{indexed.shots} shots", f"{indexed.frames} frames"] * bool(indexed.frames)
+        facts += [f"{indexed.screens} screens of text"] * bool(indexed.screens)
+    print(f"{indexed.file}: {', '.join(facts)}", flush=True)

@@ -20,13 +20,13 @@ class Outputs:
         if folder is not None:  # the default may be read-only, as long as nothing is generated
             self.require_folder()
         if self.trace is not None:
-            _require_writable(self.trace.parent, "--trace")
+            require_writable(self.trace.parent, "--trace")
             if self.trace.exists() and not is_trace(self.trace):
                 raise InputError(f"{self.trace} exists and is no trace; choose another --trace")
             self.trace.parent.mkdir(parents=True, exist_ok=True)
 
     def require_folder(self) -> None:
-        _require_writable(self.folder, "--out")
+        require_writable(self.folder, "--out")
 
     def save(self, media: Source, description: str) -> Path:
         stem = "-".join(re.findall(r"\w+", description.lower())[:6])[:_STEM_CHARS]
@@ -34,7 +34,7 @@ class Outputs:
         return save_media(media, self.folder, stem or "untitled")
 
 
-def _require_writable(folder: Path, flag: str) -> None:
+def require_writable(folder: Path, flag: str) -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"{nearest} is not a folder that can be written to; choose another {flag}")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from PIL import Image
 
@@ -34,7 +34,7 @@ from magus_runtime.concurrency import in_own_thread, in_thread
 from magus_runtime.index.indexer import progress_listener
 from magus_runtime.llm.local import LocalModel, ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
-from magus_runtime.media import Document, Picture, media_kind, open_media
+from magus_runtime.media import Picture
 from magus_runtime.media.subtitles import EncodingError
 
 _THREADS_PER_REQUEST = 4  # one for each step of a plan, which may wait long for its generator
@@ -139,19 +139,24 @@ class Worker:
             return {}
         settings = self.service.settings(request.options)
         if isinstance(request, FindRequest):
-            hits = self._library.find(request.query, request.kinds, request.top, settings, trace)
-            return {"hits": list(map(asdict, hits))}
+            query, paths, top, like, sources = (
+                request.query,
+                request.paths,
+                request.top,
+                request.like,
+                request.sources,
+            )
+            found = self._library.find(
+                query, paths, settings, trace, top=top, like=like, sources=sources
+            )
+            trace.warn(*found.errors)
+            return {"hits": list(map(asdict, found.hits))}
         transcript, warnings = self._library.transcript(request.path, settings)
         trace.warn(*warnings)
         cues = [cue._asdict() for cue in transcript.cues[request.cues]]
         return {"data": cues, "has_more": len(transcript.cues) > request.cues.stop}
 
     def _index(self, path: Path, trace: RequestTrace) -> None:
-        service = self.service
         progress_listener.set(lambda progress: trace.listener("progress", progress._asdict()))
-        if media_kind(path) == "document":
-            service.indexer.read(document := cast(Document, open_media(path)))
-            trace.warn(*document.warnings)
-            return
         with suppress(EncodingError):  # a question can still name it
-            service.open_recording(path, service.settings({}), trace).index(service.indexer, trace)
+            self._library.index_file(path, self.service.settings({}), trace)

@@ -51,8 +51,10 @@ class TranscriptRequest:
 class FindRequest:
     """Its events are "progress"."""
 
-    query: str
-    kinds: dict[Path, str]  # of the files to search
+    query: str | None
+    like: Path | None  # a picture, in place of the query
+    paths: list[Path]
+    sources: Sequence[str]
     top: int
     options: SearchOptions  # for how files are read
 

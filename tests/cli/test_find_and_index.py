@@ -12,6 +12,7 @@ from bench.serving.launch import wait_for
 from magus import open_media
 from magus.pipeline.sidecars import subtitles_beside
 from magus_engines.storage.files import is_settled
+from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.index.store import IndexStore
 from tests.helpers import colour_sense, videos
 from tests.helpers.videos import scenes
@@ -20,17 +21,17 @@ from tests.helpers.videos import scenes
 @pytest.fixture
 def magus(run_magus, profile, index_keys, monkeypatch):
     colour_sense.teach_retrieval(monkeypatch)
+    monkeypatch.setattr(Embedder, "logit_scale", 100)  # as a trained model has
     return lambda *arguments: run_magus(*arguments, "--profile", profile(**index_keys))
 
 
 @pytest.fixture
-def folder(tmp_path, photos):
+def folder(tmp_path):
     (deep := tmp_path / "clips/deep").mkdir(parents=True)
     videos.write(deep.parent / "a.mp4", scenes(("red", 20), ("green", 15), ("red", 5)))
     videos.write(deep / "b.mkv", scenes(("grey", 9), ("blue", 3)))
     for name in ("notes.txt", "._a.mp4"):
         (deep / name).write_text("no video")
-    (deep / "cover.png").write_bytes(photos[0].read_bytes())
     return deep.parent
 
 
@@ -44,14 +45,16 @@ def test_find_ranks_the_ranges_of_all_videos(magus, folder):
             *wanted[1:],
         )
         assert all(other["score"] < best["score"] - 0.5 for other in rest)
-    assert magus("find", "green", folder, "--top", 1)[1] == f"00:20-00:35  1.00  {folder}/a.mp4\n"
+    line = f"00:20-00:35  1.00  {folder}/a.mp4: seen\n"
+    assert magus("find", "green", folder, "--top", 1)[1] == line
 
 
-def test_a_bad_file_fails_alone(magus, folder, photos):
+def test_a_bad_file_fails_alone(magus, folder):
     (folder / "broken.mp4").write_text("no video")
-    status, out, err = magus("find", "green", folder, photos[0], folder / "gone.mp4", "--json")
+    named = folder / "deep/../deep/._a.mp4", folder / "gone.mp4"
+    status, out, err = magus("find", "green", folder, *named, "--json")
     assert (status, json.loads(out)[0]["start_s"]) == (1, 20)
-    assert all(name in err for name in ("broken.mp4", photos[0].name, "gone.mp4"))
+    assert all(name in err for name in ("broken.mp4", "._a.mp4", "gone.mp4"))
     assert "notes.txt" not in err
     status, out, _ = magus("index", folder)
     assert (status, len(out.splitlines())) == (1, 2)
@@ -102,13 +105,13 @@ def test_broken_subtitles_that_were_not_asked_for_cost_only_a_warning(magus, fol
 def test_a_broken_sound_in_a_folder_is_named(magus, folder):
     (folder / "talk.mp3").touch()
     assert "talk.mp3" in magus("index", folder)[2]
-    assert magus("find", "red", folder)[0] == 0
+    assert magus("find", "red", folder, "--sources", "seen")[0] == 0
 
 
 def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(magus, run_magus, folder):
     magus("index", folder)
     indexes = json.loads(magus("cache", "list", "--json")[1])["indexes"]
-    assert [entry["source"] for entry in indexes["entries"]] == [
+    assert [entry["source"] for entry in indexes["entries"] if entry["kind"] == "frames"] == [
         f"{folder}/deep/b.mkv",
         f"{folder}/a.mp4",
     ]

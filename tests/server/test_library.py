@@ -1,5 +1,6 @@
 """Looking into uploads: /v1/find, thumbnails, transcripts and the progress of an index."""
 
+import base64
 import io
 import os
 from pathlib import Path
@@ -43,10 +44,10 @@ def test_each_hit_says_how_it_was_found(server, ids):
         ("pink", "phone.heic", {"source": "seen", "page": 1}),
         ("freezing harbours", "story.webm", {"source": "said", "start_s": 66, "text": LINES[2][2]}),
         ("milk", "memo.mka", {"source": "said", "start_s": 1, "end_s": 2}),
-        ("valve", "manual.pdf", {"source": "written", "page": 15}),
+        ("valve", "manual.pdf", {"source": "document", "page": 15}),
     ]:
         reply = find(server, query)
-        (hit,) = (hit for hit in reply["data"] if hit["score"] > 0.9 or hit["source"] != "seen")
+        (hit,) = (hit for hit in reply["data"] if hit["is_match"])
         assert (hit["file"], reply["warnings"]) == (ids[name], [])
         assert wanted.items() <= hit.items()
     assert hit["box"][:2] == pytest.approx([60 / 600, 90 / 800], abs=0.02)
@@ -55,6 +56,23 @@ def test_each_hit_says_how_it_was_found(server, ids):
 
     events = events_of(server.http.post("/v1/find", json={"query": "valve", "stream": True}))
     assert events == [*(("progress", {"done": n, "total": 5}) for n in range(5)), ("result", reply)]
+
+
+def test_a_picture_is_an_example(server, ids, shelf):
+    Image.fromarray(videos.picture("yellow")).save(png := io.BytesIO(), "PNG")
+    inline = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    for like, wanted in (inline, "old.avi"), (ids["phone.heic"], "phone.heic"):
+        reply = find(server, None, like=like)
+        assert [hit["file"] for hit in reply["data"] if hit["is_match"]] == [ids[wanted]]
+        assert reply["warnings"] == []
+    for body, cause in [
+        ({}, "either a query"),
+        ({"query": "a", "like": inline}, "either a query"),
+        ({"like": ids["old.avi"]}, f"'{ids['old.avi']}': its kind is video"),
+        ({"query": "a", "sources": ["smelt"]}, "sources"),
+    ]:
+        status, message = refusal(server.http.post("/v1/find", json=body))
+        assert (status, cause in message) == (400, True), message
 
 
 def test_a_search_leaves_nothing_that_outlives_the_uploads(server, ids):
@@ -77,7 +95,7 @@ def test_a_model_that_fails_leaves_the_other_sources(server, ids, monkeypatch, c
 
     monkeypatch.setattr(Embedder, "embed_texts", fail)
     reply = find(server, "valve")
-    assert [hit["source"] for hit in reply["data"]] == ["written"]
+    assert [hit["source"] for hit in reply["data"]] == ["document"]
     assert reply["warnings"] == [
         "what is seen could not be searched: cannot load <long_video.retrieval>"
     ]

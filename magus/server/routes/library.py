@@ -6,13 +6,15 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
 
+from magus.library.hits import SOURCES, Source, kinds_with
 from magus.profile import SearchOptions
 from magus.server import thumbnails
 from magus.server.errors import ApiError
 from magus.server.gateway import TheGateway
 from magus.server.responses import CancellableResponse, event, while_connected
-from magus.server.schemas import FindBody, require_within
+from magus.server.schemas import Body, Text, require_within
 from magus.server.worker_protocol import FindRequest, TranscriptRequest
 from magus_engines.errors import InputError
 from magus_runtime.concurrency import in_thread
@@ -20,30 +22,49 @@ from magus_runtime.concurrency import in_thread
 router = APIRouter(prefix="/v1")
 
 _MAX_CUES = 5000  # of one reply; encoding more would hold up the loop
+_MAX_IDS = 4096  # so that no more are parsed; runtime.max_files is the limit that counts
+
+
+class FindBody(Body):
+    ignored = ("user",)
+    query: Text | None = None
+    like: str | None = None  # a picture, as a file's id or a URL
+    files: Annotated[list[Text], Field(max_length=_MAX_IDS)] | None = None
+    sources: list[Source] = Field(list(SOURCES), min_length=1, max_length=len(SOURCES))
+    top: int = Field(10, ge=1, le=100)
+    stream: bool = False
+    encoding: Text | None = None
+    language: Text | None = None
 
 
 @router.post("/find")
 async def find(body: FindBody, gateway: TheGateway) -> Response:
     uploads, profile = gateway.uploads, gateway.profile
     options = SearchOptions(encoding=body.encoding, language=body.language)
-    require_within("query", len(body.query), profile.serve, "max_text_chars")
+    require_within("query", len(body.query or ""), profile.serve, "max_text_chars")
 
     def listed() -> list[dict[str, Any]]:
         if body.files is not None:
             return list(map(uploads.about, dict.fromkeys(body.files)))
-        return [about for about in uploads.all()[::-1] if about["purpose"] != "assistants_output"]
+        kinds = kinds_with(body.sources if body.like is None else ["seen"])
+        own = (about for about in uploads.all()[::-1] if about["purpose"] != "assistants_output")
+        return [about for about in own if about["kind"] in kinds]
 
     async def work(send: Callable[[str], None]) -> dict[str, Any]:
-        kinds, warnings = {}, []
+        def tell(name: str, fields: dict[str, Any]) -> None:
+            send(event({"done": fields["done"], "total": fields["total"]}, name))
+
+        paths, warnings = [], []
         async with gateway.turn(len(body.files or ())) as scope:
+            like = None if body.like is None else await scope.attachments.add(body.like, "like")
             for about in await asyncio.to_thread(listed):
                 if about["status"] == "uploaded" and body.files is None:
                     warnings.append(f"{about['id']} is still being indexed, and was not searched")
                     continue
                 with suppress(ApiError):  # it was deleted meanwhile
-                    kinds[await scope.attachments.add(about["id"], "files")] = about["kind"]
-            asked = FindRequest(body.query, kinds, body.top, options)
-            found = await scope.call(asked, lambda name, fields: send(event(fields, name)))
+                    paths.append(await scope.attachments.add(about["id"], "files"))
+            asked = FindRequest(body.query, like, paths, body.sources, body.top, options)
+            found = await scope.call(asked, tell)
         hits = await asyncio.to_thread(scope.attachments.renamed, found["hits"])
         reply = {"object": "list", "data": hits, "warnings": warnings + found["warnings"]}
         send(event(reply, "result"))

@@ -12,7 +12,7 @@ import { closeViewer, view, viewedId } from "./viewer.js";
 import { allReworded, explained } from "./wording.js";
 
 const NUM_HITS = 30;
-const SOURCES = { seen: "Seen", said: "Said", written: "Written" };
+const SOURCES = { seen: "Seen", said: "Said", written: "Written", document: "Document" };
 const EMPTY =
   "Nothing here yet. Drop files or a folder on this page, and you can search them all at once.";
 
@@ -94,7 +94,7 @@ function drawFiles() {
 
 function drawHits({ data, warnings }) {
   const hits = data
-    .filter(({ file }) => uploads.has(file))
+    .filter(({ file, is_match }) => is_match && uploads.has(file))
     .map((hit) => ({ ...hit, why: hit.text }));
   const cardFor = (hit) => {
     const [file, evidence] = [

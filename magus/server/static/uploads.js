@@ -6,7 +6,7 @@ import { clock, counted, percent, size } from "./format.js";
 import { indexingFailure } from "./wording.js";
 
 const [POLL_MS, RETRY_MS, TIMEOUT_MS] = [1000, 2000, 15_000];
-const STAGES = { frames: "Watching", speech: "Transcribing", pages: "Reading" };
+const STAGES = { frames: "Watching", speech: "Transcribing", screen: "Reading", pages: "Reading" };
 
 export const uploads = new Map(); // by id
 export const changes = new EventTarget();

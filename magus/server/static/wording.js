@@ -43,6 +43,7 @@ const RULES = [
     /what is seen could not be|long_video\.retrieval/,
     () => "This server cannot search by what is seen.",
   ],
+  [/what is written could not be/, () => "This server cannot read text in pictures and videos."],
   [
     /scanned pages were not read|rapidocr|needs onnxruntime/,
     () => "This server cannot read scanned pages.",

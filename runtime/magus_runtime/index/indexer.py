@@ -1,10 +1,11 @@
 """Building the index of a file, or finding it by the file's content."""
 
+import hashlib
 import json
 import math
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import count, groupby, islice
@@ -29,13 +30,14 @@ from magus_runtime.auxiliary.speech.vad import RATE_HZ, SpeechWindow
 from magus_runtime.auxiliary.speech.whisper import Heard, Whisper
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.core.priority import PriorityGate
-from magus_runtime.index import frame_sampling, ownership, page_index, screen_text
+from magus_runtime.index import frame_sampling, ownership, page_index, screen_text, word_index
 from magus_runtime.index.frame_index import FrameIndex
 from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.prefetch import prefetched
 from magus_runtime.index.screen_text import Screen
 from magus_runtime.index.store import IndexStore
-from magus_runtime.media import Document, MediaPath, Picture, open_media
+from magus_runtime.index.word_index import Line, Words
+from magus_runtime.media import Document, MediaPath, Picture, media_kind, open_media
 from magus_runtime.media.clips import Cue, Frames, Streamable, size_within
 from magus_runtime.media.files import CHANGED, FELL_BACK, open_file, unreadable
 from magus_runtime.media.layout import Box, TextLine
@@ -76,11 +78,13 @@ class Indexer:
         self.embedder, self.whisper, self._recognizer = embedder, whisper, recognizer
 
     def frames(self, path: MediaPath, video: Streamable | None = None) -> FrameIndex:
-        """`video` is the file, if it is open. Else it is opened only to build the index."""
+        """`video` is the file, if it is open. A picture is one frame, with a duration of 0."""
         content, check = self._identify(path)
         of_this_run: list[str] = []
 
         def build(folder: Path) -> dict[str, Any]:
+            if not video and media_kind(path) == "image":
+                return self._embed_picture(path, folder, check)
             opened = video or self._open_video(path)
             self._embed(opened, Path(path).name, folder, check)
             of_this_run.extend(text for text in opened.warnings if FELL_BACK in text)
@@ -101,19 +105,50 @@ class Indexer:
                 _named(about["warnings"], path) + of_this_run,
             )
 
-    def stored_vectors(
-        self, paths: Mapping[str, str]
-    ) -> Iterator[tuple[str, bytearray, list[str]]]:
-        """The path, the vectors' bytes and the warnings of each video that has a `FrameIndex`.
+    def contents(self, real_paths: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Each that is unchanged since it was hashed, with its digest.
 
-        `paths` are by their real ones. This opens no video and takes no lock, for thousands.
+        This and the two `stored_` methods open no media and take no lock, for thousands of files.
         """
-        for real_path, content in self._cache.notes.find_all(paths):
-            with suppress(SafetensorError, KeyError):
-                if found := self._store.peek(self._frames_key(content), _FRAMES_FILE):
-                    about, tensors = found[0], dict(safetensors.deserialize(found[1]))
-                    path = paths[real_path]
-                    yield path, tensors["vectors"]["data"], _named(about["warnings"], path)
+        return self._cache.notes.find_all(real_paths)
+
+    def stored_vectors(self, path: str, content: str) -> tuple[bytearray, list[str]] | None:
+        """The vectors' bytes and the warnings of its `FrameIndex`."""
+        with suppress(SafetensorError, KeyError):
+            if found := self._store.peek(self._frames_key(content), _FRAMES_FILE):
+                tensors = dict(safetensors.deserialize(found[1]))
+                return tensors["vectors"]["data"], _named(found[0]["warnings"], path)
+        return None
+
+    def stored_words(self, path: str, content: str, recipe: str) -> Words | None:
+        """What `words` would give, but for the passages."""
+        with suppress(KeyError):
+            if found := self._store.peek(_words_key(content, recipe)):
+                about = found[0]
+                return Words(about["media"], about["stems"], {}, _named(about["warnings"], path))
+        return None
+
+    def words(self, path: MediaPath, recipe: str, gather: Callable[[], Words]) -> Words:
+        """`recipe` is all that `gather` depends on, besides the file's content."""
+        content, check = self._identify(path)
+
+        def build(folder: Path) -> dict[str, Any]:
+            media, stems, passages, warnings = gather()
+            check()
+            write_whole(folder / word_index.FILE, json.dumps(passages).encode())
+            about = {"media": media, "stems": stems, "warnings": _unnamed(warnings, path)}
+            return {"kind": "words", "model": None} | about
+
+        key = _words_key(content, recipe)
+        with self._store.entry(key, path, content, build, check) as (folder, about):
+            passages = {
+                source: [[Line(*row) for row in rows] for rows in own]
+                for source, own in json.loads((folder / word_index.FILE).read_bytes()).items()
+            }
+            return Words(about["media"], about["stems"], passages, _named(about["warnings"], path))
+
+    def print_in(self, picture: Picture) -> list[TextLine]:
+        return self._recognizer.recognize(picture)
 
     def speech(self, path: MediaPath, recording: "Recording", language: str | None) -> list[Cue]:
         """What could not be decoded or made out is among the recording's warnings afterwards."""
@@ -265,6 +300,18 @@ class Indexer:
         whole = _joined([safetensors.torch.load(part.read_bytes()) for part in parts])
         write_whole(folder / _FRAMES_FILE, whole)
 
+    def _embed_picture(
+        self, path: MediaPath, folder: Path, check: Callable[[], None]
+    ) -> dict[str, Any]:
+        picture = cast(Picture, open_media(path))
+        tensors = self._tensors(
+            [frame_sampling.SampledFrame(0, self.embedder.frame_of(picture), 0)]
+        )
+        check()
+        write_whole(folder / _FRAMES_FILE, _joined([tensors]))
+        about = {"duration_s": 0, "gap_s": self._gap_s, "warnings": []}
+        return {"kind": "frames", "model": self.embedder.name} | about
+
     def _samples(self, video: Streamable, from_s: float) -> Iterator[frame_sampling.SampledFrame]:
         """Each part is sampled by itself, so that a resumed index equals one built at once."""
         times_s = frame_sampling.probe_times(video.duration_s, from_s)
@@ -300,6 +347,10 @@ def _progress(stage: str, title: str, total: int) -> Iterator[Callable[..., None
 
 def _lines(rows: Iterable[Any]) -> list[TextLine]:
     return [TextLine(text, Box(*box)) for text, box in rows]
+
+
+def _words_key(content: str, recipe: str) -> str:
+    return hashlib.sha256(f"words {content} {recipe}".encode()).hexdigest()
 
 
 def _unnamed(warnings: Iterable[str], path: MediaPath) -> list[str]:

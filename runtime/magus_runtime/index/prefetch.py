@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,11 +11,11 @@ T = TypeVar("T")
 
 def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
     """At most `depth` items ahead. No item may be None. Closing it stops the thread."""
-    thread = ThreadPoolExecutor(1)
+    thread, run = ThreadPoolExecutor(1), copy_context().run
     try:
-        ahead = deque(thread.submit(next, items, None) for _ in range(depth))
+        ahead = deque(thread.submit(run, next, items, None) for _ in range(depth))
         while (item := ahead.popleft().result()) is not None:
-            ahead.append(thread.submit(next, items, None))
+            ahead.append(thread.submit(run, next, items, None))
             yield item
     finally:
         thread.shutdown(cancel_futures=True)

@@ -74,14 +74,14 @@ class IndexStore(FolderCache):
                 f"cannot use the index {self.root / key} ({first_line(error)}); {remedy}"
             ) from error
 
-    def peek(self, key: str, name: str) -> tuple[About, bytes] | None:
-        """A file of one of the user's entries. None wherever `entry` would have more to do."""
+    def peek(self, key: str, name: str = "") -> tuple[About, bytes] | None:
+        """One of the user's entries, and a file of it. None if `entry` would have more to do."""
         folder = f"{self.root}/{key}"  # pathlib would double the time
         with suppress(OSError, ValueError, KeyError):
             about = json.loads(_read(f"{folder}/{_ABOUT_FILE}"))
             if about["format"] == FORMAT and not is_upload(about["source"]):
                 os.utime(folder)
-                return about, _read(f"{folder}/{name}")
+                return about, _read(f"{folder}/{name}") if name else b""
         return None
 
     def erase_claimed(self, content: str, key: str) -> bool:

@@ -23,6 +23,7 @@ class Animation:
     has_audio = False
     backend = "pillow cpu"
     cues = ()
+    frames_per_s = 50  # to play it at; browsers show no shorter delay
 
     def __init__(self, path: MediaPath, image: Image.Image) -> None:
         self._path = Path(path).absolute()

@@ -1,4 +1,4 @@
-"""Decoded sound of any layout and rate becomes one channel at one rate."""
+"""Decoded sound of any layout and rate becomes one or two channels at one rate."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
@@ -16,7 +16,14 @@ _OPPOSED_CORRELATION = -0.7
 def mono_blocks(
     frames: Iterable[av.AudioFrame], origin_s: float, rate: int
 ) -> Iterator[NDArray[np.float32]]:
-    """From `origin_s` on, with silence wherever the track has nothing."""
+    return map(_mixed, blocks_of(frames, origin_s, rate))
+
+
+def blocks_of(
+    frames: Iterable[av.AudioFrame], origin_s: float, rate: int, layout: str | None = None
+) -> Iterator[NDArray[np.float32]]:
+    """(samples, channels) from `origin_s` on, with silence wherever the track has nothing."""
+    num_channels = av.AudioLayout(layout or "mono").nb_channels
     run_start_s = due_s = origin_s
 
     def run_of(frame: av.AudioFrame) -> tuple[float, str, str, int]:
@@ -29,13 +36,13 @@ def mono_blocks(
     num_samples = 0
     for (start_s, *_), run in groupby(frames, run_of):
         while (missing := round((start_s - origin_s) * rate) - num_samples) > 0:
-            num_samples += len(block := np.zeros(min(missing, _BLOCK_S * rate), np.float32))
-            yield block
-        resampler = av.AudioResampler("flt", rate=rate, frame_size=_BLOCK_S * rate)
+            num_samples += (length := min(missing, _BLOCK_S * rate))
+            yield np.zeros((length, num_channels), np.float32)
+        resampler = av.AudioResampler("flt", layout, rate, frame_size=_BLOCK_S * rate)
         for frame in chain(run, [None]):
             for resampled in resampler.resample(frame):
                 num_samples += resampled.samples
-                yield _mixed(resampled.to_ndarray().reshape(resampled.samples, -1))
+                yield np.asarray(resampled.to_ndarray(), np.float32).reshape(resampled.samples, -1)
 
 
 def resampled(samples: NDArray[np.float32], from_hz: int, to_hz: int) -> NDArray[np.float32]:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Literal
 
@@ -18,10 +19,13 @@ from magus_runtime.media.dali import DaliError, DaliReader
 from magus_runtime.media.display import as_displayed, displayed_size
 from magus_runtime.media.files import FELL_BACK, MediaPath, cut_off, unreadable
 from magus_runtime.media.frames import FrameReader
-from magus_runtime.media.mixing import mono_blocks
+from magus_runtime.media.mixing import blocks_of, mono_blocks
 from magus_runtime.media.subtitles import cues_of
 from magus_runtime.media.timed_text import LongCueError
 from magus_runtime.media.timeline import Timeline, scan
+
+_LEAD_IN_S = 1  # a decoder needs some packets before the one that is wanted
+_USUAL_FRAMES_PER_S, _MAX_FRAMES_PER_S = 30, 61  # more is slow motion, or only the file's clock
 
 
 class Recording:
@@ -69,6 +73,28 @@ class Recording:
         finally:
             self._note(damaged)
 
+    def stereo_blocks(self, start_s: float, rate_hz: int, track: int) -> Iterator[Samples]:
+        """(samples, 2) from that time on. Packets are skipped, as a seek may land anywhere."""
+        from_s = self._timeline.origin_s + start_s
+        with open_container(self._path) as container:
+            stream = container.sound_tracks[track]
+            packets = dropwhile(
+                lambda packet: (
+                    (packet.pts + (packet.duration or 0)) * stream.time_base < from_s - _LEAD_IN_S
+                ),
+                container.packets(stream),
+            )
+            frames = decoded(stream, packets, [])
+            if (first := next(frames, None)) is None:
+                return
+            first_s = from_s if first.time is None else first.time
+            num_early = round((from_s - first_s) * rate_hz)
+            if num_early < 0:
+                first_s, num_early = from_s, 0
+            for block in blocks_of(chain([first], frames), first_s, rate_hz, "stereo"):
+                yield block[num_early:]
+                num_early = max(0, num_early - len(block))
+
     def _note(self, damaged: list[int]) -> None:
         if damaged and not self._timeline.is_cut_off:
             self._warn("is damaged, so parts were skipped; save or copy it again")
@@ -95,6 +121,8 @@ class VideoFile(Recording):
         with FrameReader(path, timeline, []) as reader:
             first = reader.at(0)
             self.width, self.height = displayed_size(first, reader.pixel_aspect)
+            rate = float(reader.container.video.guessed_rate or 0)
+        self.frames_per_s = rate if 0 < rate <= _MAX_FRAMES_PER_S else _USUAL_FRAMES_PER_S
         if self.width * self.height > files.MAX_FRAME_PIXELS:
             raise unreadable(path, files.FRAMES_TOO_LARGE)
         self._dali = DaliReader(self._path, timeline, first, dali_device) if dali_device else None

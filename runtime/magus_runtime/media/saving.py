@@ -10,6 +10,7 @@ from fractions import Fraction
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -20,11 +21,15 @@ from magus_runtime.media.picture import Picture
 
 _SUFFIXES = {"image": ".png", "video": ".mp4", "audio": ".wav"}
 MIME_TYPES = {"image": "image/png", "video": "video/mp4", "audio": "audio/wav"}
-_AAC_RATE_HZ = 48_000
+AAC_RATE_HZ = 48_000
 _BT709, _LIMITED_RANGE = 1, 1  # as FFmpeg numbers them
 
 
 def save_media(source: Picture | Video | Sound, folder: Path, stem: str) -> Path:
+    return publish(lambda path: _write(source, path), folder, stem, _SUFFIXES[source.kind])
+
+
+def publish(write: Callable[[Path], object], folder: Path, stem: str, suffix: str) -> Path:
     """As the first free of `stem.png`, `stem-2.png` and so on. A file appears only when whole."""
     if not stem or "/" in stem or "\0" in stem:
         raise InputError(f"{stem!r} cannot name a file; give a name without a folder")
@@ -32,10 +37,10 @@ def save_media(source: Picture | Video | Sound, folder: Path, stem: str) -> Path
     try:
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            _write(source, partial)
+            write(partial)
             names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-            paths = (folder / f"{name}{_SUFFIXES[source.kind]}" for name in names)
-            return next(path for path in paths if _publish(partial, path))
+            paths = (folder / f"{name}{suffix}" for name in names)
+            return next(path for path in paths if _take_name(partial, path))
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -55,7 +60,7 @@ def data_url(source: Picture | Video | Sound, max_side_px: int | None = None) ->
     return f"data:{MIME_TYPES[source.kind]};base64,{base64.b64encode(content).decode()}"
 
 
-def _publish(partial: Path, path: Path) -> bool:
+def _take_name(partial: Path, path: Path) -> bool:
     """False if the name is taken. A rename alone would replace what is there."""
     try:
         try:
@@ -96,25 +101,43 @@ def write_mp4(
 ) -> None:
     import av
 
-    with av.open(f"file:{path}", "w", "mp4", options={"movflags": "+faststart"}) as container:
+    with open_mp4(path) as container:
         rate = Fraction(frames_per_s).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, x264_options)
-        # Colour is stored for 2 by 2 pixels, so an odd side repeats its last row or column.
-        width, height = size
-        padding = (0, height % 2), (0, width % 2), (0, 0)
-        stream.height, stream.width = height + height % 2, width + width % 2
-        stream.pix_fmt = "yuv420p"
-        codec = stream.codec_context
-        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
-        codec.color_range = _LIMITED_RANGE
-        if waveform and len(samples := waveform(_AAC_RATE_HZ)):
-            track = container.add_stream("aac", _AAC_RATE_HZ, layout="mono")
+        stream = h264_stream(container, rate, size, x264_options)
+        if waveform and len(samples := waveform(AAC_RATE_HZ)):
+            track = container.add_stream("aac", AAC_RATE_HZ, layout="mono")
             sound = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
-            sound.sample_rate, sound.pts = _AAC_RATE_HZ, 0
+            sound.sample_rate, sound.pts = AAC_RATE_HZ, 0
             container.mux([*track.encode(sound), *track.encode(None)])
         for pixels in frames:
-            frame = av.VideoFrame.from_ndarray(np.pad(pixels, padding, "edge"), "rgb24").reformat(
-                format="yuv420p", dst_colorspace="ITU709", dst_color_range=_LIMITED_RANGE
-            )
-            container.mux(stream.encode(frame))
+            container.mux(stream.encode(as_video_frame(pixels)))
         container.mux(stream.encode(None))
+
+
+def open_mp4(path: Path) -> Any:
+    import av
+
+    return av.open(f"file:{path}", "w", "mp4", options={"movflags": "+faststart"})
+
+
+def h264_stream(
+    container: Any, rate: Fraction, size: tuple[int, int], x264_options: dict[str, str]
+) -> Any:
+    """It takes what `as_video_frame` gives."""
+    stream = container.add_stream("libx264", rate, x264_options)
+    stream.width, stream.height = (side + side % 2 for side in size)
+    stream.pix_fmt = "yuv420p"
+    codec = stream.codec_context
+    codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+    codec.color_range = _LIMITED_RANGE
+    return stream
+
+
+def as_video_frame(pixels: Frames) -> Any:
+    """Colour is stored for 2 by 2 pixels, so an odd side repeats its last row or column."""
+    import av
+
+    even = np.pad(pixels, [(0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
+    return av.VideoFrame.from_ndarray(even, "rgb24").reformat(
+        format="yuv420p", dst_colorspace="ITU709", dst_color_range=_LIMITED_RANGE
+    )

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from magus import Magus, open_media
-from magus.cli.find import find_ranges
+from magus.library import Library
+from magus.pipeline.trace import RequestTrace
 from magus_engines.diffusion import offload
 from magus_runtime.media import dali
 from magus_runtime.media.clips import Sound
@@ -39,10 +40,9 @@ def story(tmp_path_factory):
 def find(service, index_keys, story, tmp_path, monkeypatch):
     def ranges(device, **keys):
         monkeypatch.setenv("MAGUS_CACHE", str(tmp_path / device))  # or they would share an index
-        found, outcome = find_ranges(
-            service(**index_keys | keys, device=device), "green", [str(story)], top=3
-        )
-        assert outcome == (1, [], [])
+        own, trace = service(**index_keys | keys, device=device), RequestTrace()
+        found, *outcome = Library(own).find("green", [story], own.settings({}), trace, top=3)
+        assert (outcome, trace.warnings) == ([1, []], [])
         return [(each.start_s, each.end_s, each.score) for each in found]
 
     return ranges
