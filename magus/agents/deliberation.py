@@ -167,7 +167,9 @@ class Deliberation:
         )
         inputs = await self._inputs_of(index)
         inputs = await self._glancing_at(inputs, [r for r in inputs.recordings if not r.is_indexed])
-        if self.symphony and any(recording.is_indexed for recording in inputs.recordings):
+        if self.symphony and self.plan.wants_chapters:
+            searched = await self.symphony.chapters(self.session, self.settings, inputs.recordings)
+        elif self.symphony and any(recording.is_indexed for recording in inputs.recordings):
             answers = list(question.options.values())
             searched = await self.symphony.answer(
                 self.session,

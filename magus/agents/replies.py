@@ -3,10 +3,15 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
 
 from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.llm.client import ModelClient, NoChoiceError, PromptTooLongError, VocabularyError
 from magus_runtime.llm.messages import Message, Prompt
+
+T = TypeVar("T")
 
 # About the 512 tokens that Wan reads. In bytes, because those bound the tokens in any script.
 _MAX_TEXT_BYTES = 2000
@@ -80,6 +85,12 @@ def quoted(text: str) -> str:
 
 def quoted_whole(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def evenly(items: Sequence[T], limit: int) -> Sequence[T]:
+    """All of them, or as many as `limit` from the first to the last."""
+    places = np.linspace(0, len(items) - 1, min(limit, len(items)))
+    return [items[round(place)] for place in places]
 
 
 def first_line_of(text: str) -> str:

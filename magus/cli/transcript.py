@@ -1,6 +1,5 @@
 """`magus transcript`."""
 
-import html
 import json
 import os
 from typing import TYPE_CHECKING, Annotated
@@ -32,7 +31,10 @@ def transcript(
         raise InputError("give only one of --json, --srt and --vtt")
     with shared.service() as service:
         cues, warnings = _cues(service, os.path.expanduser(name), shared.options)
-    print((_json if as_json else _srt if as_srt else _vtt if as_vtt else _text)(cues), end="")
+    from magus_runtime.media import cue_formats
+
+    timed = cue_formats.as_srt if as_srt else cue_formats.as_vtt if as_vtt else _text
+    print((_json if as_json else timed)(cues), end="")
     for warning in warnings:
         tell(f"warning: {warning}")
 
@@ -53,21 +55,3 @@ def _text(cues: "list[Cue]") -> str:
 
 def _json(cues: "list[Cue]") -> str:
     return json.dumps([cue._asdict() for cue in cues], indent=2, ensure_ascii=False) + "\n"
-
-
-def _srt(cues: "list[Cue]") -> str:
-    blocks = (f"{number}\n{_times(cue, ',')}\n{cue.text}\n\n" for number, cue in enumerate(cues, 1))
-    return "".join(blocks)
-
-
-def _vtt(cues: "list[Cue]") -> str:
-    blocks = (f"\n{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n" for cue in cues)
-    return "WEBVTT\n" + "".join(blocks)
-
-
-def _times(cue: "Cue", mark: str) -> str:
-    def stamp(time_s: float) -> str:
-        seconds, ms = divmod(round(1000 * time_s), 1000)
-        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{mark}{ms:03}"
-
-    return f"{stamp(cue.start_s)} --> {stamp(cue.end_s)}"

@@ -8,9 +8,11 @@ from typing import Any
 
 from magus.pipeline.perception import UNHEARD, Percept, Perception
 from magus.pipeline.sidecars import subtitles_beside
+from magus.pipeline.slides import Slide, slides_of
 from magus.pipeline.trace import RequestTrace
 from magus.pipeline.transcript import SubtitleCache, Transcript, unsubtitled
 from magus_engines.errors import InputError
+from magus_runtime.auxiliary import ocr
 from magus_runtime.index.frame_index import FrameIndex
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.media import MediaError, MediaPath, Subtitles
@@ -95,6 +97,14 @@ class InputRecording:
         trace.warn(*self.source.warnings)
         if self.transcript:
             self.transcript.prepared()
+
+    def slides(self, indexer: Indexer, trace: RequestTrace) -> list[Slide]:
+        """Its print is indexed when that is first needed. Raises `OcrError`."""
+        if self.source.kind != "video":
+            return []
+        if screens := indexer.screens(self.path, self.source):
+            trace.backends["ocr"] = ocr.BACKEND
+        return slides_of(screens)
 
 
 def with_subtitles(given: Sequence[InputRecording]) -> list[InputRecording]:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from magus.agents.cognition import prompts
 from magus.agents.cognition.conversation import prompt_about
+from magus.agents.cognition.guided.chapter_hints import wants_chapters
 from magus.agents.cognition.guided.planner import guided_plan, perceive
 from magus.agents.cognition.plan import Plan, plain_plan, richest
 from magus.agents.policy import model_leads
@@ -69,6 +70,9 @@ async def make_plan(
     """`kinds` are those of the request's files. A planner that fails leaves the plain plan."""
     try:
         if not model_leads(session.model, settings, "planner"):
+            may_divide = _has_only_short_recordings(inputs) and not is_closed
+            if may_divide and await wants_chapters(session.client("planner"), text):
+                return replace(plain_plan(text, kinds), wants_chapters=True)
             return await guided_plan(session, text, kinds, inputs, settings, is_closed, warn)
         if not is_closed:
             return await _Planning(session, text, kinds, inputs, settings, warn).run()
@@ -98,6 +102,10 @@ async def fill_in(model: ModelClient, step: PlanStep, answers: Sequence[str], wa
     return clipped(reply.description)
 
 
+def _has_only_short_recordings(inputs: StepInputs) -> bool:
+    return bool(inputs.recordings) and not any(each.is_long for each in inputs.recordings)
+
+
 @dataclass
 class _Planning:
     session: ModelSession
@@ -114,12 +122,15 @@ class _Planning:
     async def run(self) -> Plan:
         # The local model has to read the media anyway, while an endpoint would bill it twice.
         is_local = "planner" not in self.session.model.remotes
-        prompt = prompt_about(self.text, self.inputs, prompts.TRIAGE, shows_media=is_local)
-        choice = await self._planner.choose(prompt, ["text", "media"])
+        may_divide = _has_only_short_recordings(self.inputs)
+        task = prompts.TRIAGE + prompts.TRIAGE_OF_CHAPTERS * may_divide
+        prompt = prompt_about(self.text, self.inputs, task, shows_media=is_local)
+        choice = await self._planner.choose(prompt, ["text", "media", *["chapters"] * may_divide])
         if not is_meant(choice):
             raise BadReplyError("the model did not say whether media is wanted")
         if choice.probabilities[1] < _MEDIA_BELIEF:
-            return plain_plan(self.text, self.kinds)
+            divides = may_divide and choice.probabilities[2] > choice.probabilities[0]
+            return replace(plain_plan(self.text, self.kinds), wants_chapters=divides)
 
         intent = await self._perceive()
         rules = prompts.RULES.format(

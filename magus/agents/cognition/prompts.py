@@ -6,6 +6,8 @@ UNSEEN = "[{kind}, not shown]"
 TRIAGE = """\
 Does that message ask for a picture, a video or a sound to be made or changed? Say "media" if it \
 does, and "text" if words alone answer it."""
+TRIAGE_OF_CHAPTERS = """ But say "chapters" if all that it asks for is the recording's chapters, \
+sections or table of contents."""
 
 PERCEIVER = """\
 Do not answer the message. For a planner who may not see the files, say in at most three sentences \

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from magus.agents.replies import quoted
+from magus.agents.replies import evenly, quoted
 from magus.agents.structured import BadReplyError, ask_for
 from magus.agents.symphony import prompts
 from magus.agents.symphony.context import Moment, QuestionContext, Span
 from magus.agents.symphony.observation import Observation, named
-from magus.agents.symphony.visual_perception import evenly
 from magus.pipeline.transcript import PAGE_BYTES, PASSAGE_BYTES, passages
 from magus_runtime.concurrency import in_thread, together
 from magus_runtime.index.keywords import search_terms

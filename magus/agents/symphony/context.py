@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from magus.agents import replies
+from magus.agents.chapters import ChapterWriter
 from magus.agents.policy import model_leads
 from magus.agents.replies import first_line_of, quoted
 from magus.agents.symphony.frame_budget import FrameBudget
@@ -19,6 +20,7 @@ from magus.pipeline.recording import InputRecording
 from magus.pipeline.trace import RequestTrace
 from magus.profile import LongVideoSettings, Role, SearchSettings
 from magus.result import Evidence
+from magus_runtime.index.indexer import Indexer
 from magus_runtime.llm.client import RemoteError
 from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Message, Part, Prompt
@@ -82,6 +84,8 @@ class QuestionContext:
     history: Sequence[Message]
     short_media: Sequence[Part]  # the request's short files
     recordings: Sequence[InputRecording]
+    indexer: Indexer
+    chapter_writer: ChapterWriter
     frame_budget: FrameBudget
     expires_at: float | None
 

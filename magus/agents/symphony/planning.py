@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from magus.agents.replies import quoted
 from magus.agents.structured import BadReplyError, Structured, ask_for, schema_of
-from magus.agents.symphony import caption, prompts, visual_perception
+from magus.agents.symphony import caption, chapters, prompts, visual_perception
 from magus.agents.symphony.context import Moment, QuestionContext, Span
 from magus.agents.symphony.grounding import ground
 from magus.agents.symphony.observation import Observation, named
@@ -106,6 +106,10 @@ class Planning:
         if step.tool == "transcript":
             text, evidence = await in_thread(caption.transcript_of, context, self._spans(step))
             text, confidence = text or "Nothing is said there.", 1.0
+        elif step.tool == "chapters":
+            with context.trace.timing("long video: chapters"):
+                text, evidence = await chapters.chapters_of(context, self._spans(step))
+            confidence = 1.0
         else:
             text = context.options.get(step.answer) or step.answer.strip()
             evidence = [self._explained(span) for span in self._spans(step) if step.ranges]
@@ -147,7 +151,8 @@ class Planning:
     async def _next_step(self, is_last: bool) -> Structured[Step]:
         context, schema = self._context, schema_of(Step)
         can_quote = any(r.cues for r in context.recordings) and not context.options
-        offered = [*self._tools] * (not is_last) + ["transcript"] * can_quote + ["answer"]
+        offered = [*self._tools] * (not is_last) + ["transcript"] * can_quote
+        offered += ["chapters"] * (not context.options) + ["answer"]
         schema["properties"]["tool"]["enum"] = offered
 
         def check(step: Step) -> None:
@@ -278,6 +283,8 @@ def _tools(context: QuestionContext, retrieval: Retrieval) -> dict[str, Tool]:
             tools |= {"read": visual_perception.read} if ocr.is_installed() else {}
     if context.has("caption") and any(recording.cues for recording in context.recordings):
         tools["listen"] = caption.listen
+    if tools:
+        tools["outline"] = chapters.outline
     return tools
 
 

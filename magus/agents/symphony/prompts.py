@@ -24,12 +24,16 @@ TOOLS = {
     "inspect": "looks at frames of `ranges`, scene by scene, with what is said meanwhile, and "
     "answers `query`. Give one short range for detail, several to compare, or a long one for a "
     "summary. It sees at most {max_frames} frames a call.",
-    "scenes": "lists the shots and slides of `ranges` with their times and numbers.",
-    "read": "gives the exact text that is on screen in `ranges`, scene by scene.",
+    "scenes": "lists the shots of `ranges` with their times and numbers.",
+    "read": "gives the exact text that is on screen in `ranges`, by numbered slide or by scene. Of "
+    "many slides, it takes those with the words of `query`.",
+    "outline": "lists the titled chapters of `ranges`, which tells where a subject is dealt with.",
     "listen": "reads the transcript of `ranges` and answers `query`, quoting the lines with "
     "their times.",
     "transcript": "ends the task by giving the user the transcript of `ranges` word for word. Use "
     "it only if that is what they ask for.",
+    "chapters": "ends the task by giving the user the chapters of `ranges`, with their times and "
+    "titles. Use it if they ask for chapters, sections or a table of contents of the recording.",
     "answer": "ends the task. `answer` is the reply to the user, in the question's language and "
     "with no word of these tools. `ranges` is its evidence: all the ranges that it rests on, the "
     "most telling first. Any time in the answer must be one of theirs. Set `absent` only if "

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
+from magus.agents.chapters import ChapterWriter, listing
 from magus.agents.policy import model_leads
+from magus.agents.symphony.chapters import moments_of
 from magus.agents.symphony.context import QuestionContext
 from magus.agents.symphony.frame_budget import FrameBudget
 from magus.agents.symphony.guided.search import guided_search
@@ -14,7 +16,8 @@ from magus.pipeline.perception import Perception
 from magus.pipeline.recording import InputRecording
 from magus.pipeline.step_inputs import SearchResult, StepInputs
 from magus.pipeline.trace import RequestTrace
-from magus.profile import LongVideoSettings, SearchSettings
+from magus.profile import LongVideoSettings, Role, SearchSettings
+from magus.result import Node
 from magus_runtime.concurrency import in_own_thread
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.llm.local import LocalModel, ModelSession
@@ -34,6 +37,18 @@ class Symphony:
             for recording in (recording for recording in recordings if recording.is_long):
                 await in_own_thread(recording.index, self.indexer, self.trace)
 
+    async def chapters(
+        self, session: ModelSession, search: SearchSettings, recordings: Sequence[InputRecording]
+    ) -> SearchResult:
+        """Of short recordings, which no agent but the one that answers works on."""
+        writer = ChapterWriter(session, self.perception, search, self.trace, "answer", "answer")
+        played = [each for each in recordings if each.source.kind != "subtitles"] or recordings
+        found = {each: await writer.chapters(each, self.indexer) for each in played}
+        node = Node(0, ["chapters"], None, 1.0, listing(found), {})
+        self.trace.announce("node", {"id": 0} | asdict(node))
+        evidence = [moment.evidence(1.0) for moment in moments_of(found)]
+        return SearchResult([node], [[]], 0, "unjudged", evidence)
+
     async def answer(
         self,
         session: ModelSession,
@@ -49,6 +64,8 @@ class Symphony:
         recordings = [recording for recording in inputs.recordings if recording.is_indexed]
         budget = math.inf if settings.full_scan else settings.frame_budget
         leads = model_leads(self.model, search, "planning")
+        reader: Role = "caption" if "caption" in settings.agents else "planning"
+        viewer: Role = "perception" if "perception" in settings.agents else "planning"
         context = QuestionContext(
             model=session,
             perception=self.perception,
@@ -61,6 +78,8 @@ class Symphony:
             history=inputs.history,
             short_media=inputs.new_parts,
             recordings=recordings,
+            indexer=self.indexer,
+            chapter_writer=ChapterWriter(session, self.perception, search, trace, reader, viewer),
             frame_budget=FrameBudget(self.model, self.perception.max_stills(), budget),
             expires_at=expires_at,
         )

@@ -4,26 +4,25 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
-from magus.agents.replies import quoted
+from magus.agents.replies import evenly, quoted
 from magus.agents.symphony import prompts
 from magus.agents.symphony.context import Moment, QuestionContext, Span
 from magus.agents.symphony.observation import Observation, named
 from magus.agents.symphony.retrieval import scenes_of
+from magus.pipeline.slides import Slide
 from magus.pipeline.transcript import PAGE_BYTES, passages
 from magus_runtime.auxiliary import ocr
-from magus_runtime.concurrency import in_thread
+from magus_runtime.concurrency import in_own_thread, in_thread
+from magus_runtime.index.keywords import matches, search_terms
 from magus_runtime.llm.messages import Part
 from magus_runtime.media import Picture
 from magus_runtime.media.clips import clock
 
-T = TypeVar("T")
-
-_MAX_LISTED, _MAX_READ = 100, 12  # scenes
+_MAX_LISTED, _MAX_READ, _MAX_QUOTED = 100, 12, 30  # scenes, scenes and slides
 
 
 async def inspect(context: QuestionContext, query: str, spans: Sequence[Span]) -> Observation:
@@ -62,13 +61,42 @@ async def list_scenes(context: QuestionContext, query: str, spans: Sequence[Span
 
 
 async def read(context: QuestionContext, query: str, spans: Sequence[Span]) -> Observation:
-    scenes = [scene for span in spans for scene in scenes_of(span)]
-    lines, moments = [f"Read {min(len(scenes), _MAX_READ)} of {len(scenes)} scenes."], []
+    """Slides come from the index, those with the query's words first. Other scenes are read now."""
+    slides = await slides_in(context, spans)
+    texts = [slide.screen.text for slide, _ in slides]
+    having = [match.number for match in await in_thread(matches, texts, search_terms(query))]
+    picked = [*dict.fromkeys([*having, *evenly(range(len(slides)), _MAX_QUOTED)])][:_MAX_QUOTED]
+    lines, moments = [f"Read {len(picked)} of {len(slides)} slides."] * bool(slides), []
+    for slide, moment in (slides[place] for place in sorted(picked)):
+        text = quoted(" / ".join(line.text for line in slide.screen.lines))
+        lines.append(f"Slide {slide.number}, {named(context, moment)}: {text}")
+        moments.append(moment)
+
+    def is_on_slides(scene: Span) -> bool:
+        shown_s = sum(max(0, moment.shared_s(scene)) for _, moment in slides)
+        return 2 * shown_s > scene.end_s - scene.start_s
+
+    scenes = [scene for span in spans for scene in scenes_of(span) if not is_on_slides(scene)]
+    if scenes or not slides:
+        lines.append(f"Read {min(len(scenes), _MAX_READ)} of {len(scenes)} scenes.")
     for scene in evenly(scenes, _MAX_READ):
         moment, printed = await printed_in(context, context.stretch(*scene, "", 1))
         lines.append(f"{named(context, scene)}: {quoted(' / '.join(printed))}")
         moments += [moment] * bool(printed)
     return Observation("\n".join(lines), moments)
+
+
+async def slides_in(context: QuestionContext, spans: Sequence[Span]) -> list[tuple[Slide, Moment]]:
+    """Each with its range, whose frame has the most of its print."""
+    found = []
+    for recording in dict.fromkeys(span.recording for span in spans):
+        with context.trace.paused():
+            slides = await in_own_thread(recording.slides, context.indexer, context.trace)
+        for slide in slides:
+            times_s, why = [slide.screen.time_s], _reads(slide.screen.text)
+            moment = Moment(recording, slide.start_s, slide.end_s, times_s, why)
+            found += [(slide, moment)] * any(moment.shared_s(span) > 0 for span in spans)
+    return found
 
 
 async def printed_in(context: QuestionContext, moment: Moment) -> tuple[Moment, list[str]]:
@@ -81,7 +109,11 @@ async def printed_in(context: QuestionContext, moment: Moment) -> tuple[Moment, 
 
     printed = await in_thread(recognize)
     context.trace.backends["ocr"] = ocr.BACKEND
-    return replace(moment, why=f"reads {quoted(' '.join(printed)[:200])}"), printed
+    return replace(moment, why=_reads(" ".join(printed))), printed
+
+
+def _reads(text: str) -> str:
+    return f"reads {quoted(text[:200])}"
 
 
 async def said_during(context: QuestionContext, span: Span, max_bytes: int) -> list[Part]:
@@ -92,9 +124,3 @@ async def said_during(context: QuestionContext, span: Span, max_bytes: int) -> l
     until = f" (only up to {clock(said.end_s)})" * bool(rest)
     text = json.dumps(said.text, ensure_ascii=False)
     return [f"\n\nSaid from {named(context, span)}{until}: {text}"]
-
-
-def evenly(items: Sequence[T], limit: int) -> Sequence[T]:
-    """All of them, or as many as `limit` from the first to the last."""
-    places = np.linspace(0, len(items) - 1, min(limit, len(items)))
-    return [items[round(place)] for place in places]

@@ -20,7 +20,7 @@ _NOUNS = {
 _WRITINGS = """list table plan schedule summary report essay story poem letter email message tweet
     post caption title name slogan script code function query prompt recipe quiz question joke
     riddle example analogy comparison distinction parallel conclusion lesson idea tip word lyric
-    paragraph sentence text note outline argument description review explanation fact"""
+    paragraph sentence text note outline argument description review explanation fact chapter"""
 
 
 def _any_of(nouns: str) -> str:

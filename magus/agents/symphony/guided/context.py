@@ -17,7 +17,7 @@ from magus_runtime.llm.client import ModelClient, RemoteError
 from magus_runtime.llm.messages import Message, Part, Prompt
 
 # As `prompts.WANT` explains them. Each is one token.
-Want = Literal["thing", "number", "times", "first", "last", "words", "sign", "list"]
+Want = Literal["thing", "number", "times", "first", "last", "words", "sign", "list", "chapters"]
 
 _INSTANT_S = 30
 
@@ -61,7 +61,7 @@ class GuidedContext(QuestionContext):
     def is_instant(self) -> bool:
         """Whether the question names a time so narrow that there is nothing to search."""
         is_short = all(end_s - start_s <= _INSTANT_S for _, start_s, end_s in self.spans)
-        return self.window is not None and (self.window.is_slide or is_short)
+        return self.window is not None and (self.window.slide_s is not None or is_short)
 
     @property
     def can_see(self) -> bool:

@@ -1,6 +1,7 @@
 """The Grounding agent: where in the videos to look."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from magus.agents.symphony.context import Moment
 from magus.agents.symphony.guided import prompts
 from magus.agents.symphony.guided.context import GuidedContext
 from magus.agents.symphony.guided.frame_grading import grade_of, sighting
+from magus.agents.symphony.guided.screen_text import slides_with_its_words
 from magus.agents.symphony.guided.showings import find_all
 from magus.agents.symphony.guided.times import without_times
 from magus.agents.symphony.retrieval import Query, Retrieval, joined
@@ -16,6 +18,7 @@ from magus_runtime.concurrency import at_once, in_thread, together
 
 _NUM_HITS = 12
 _REPEAT_LOG_ODDS = 1.5  # a range this close to the best is the same thing, shown again
+_SHOWN = re.compile(r"\b(show\w*|appear\w*|display\w*|seen?|up|start|begin)\b|\bis the.* slide\W*$")
 _WAVE = 8  # segments that are graded together
 _KEPT_GRADE, _NUM_KEPT = 3, 3
 _SUBJECT_TOKENS = 20
@@ -28,6 +31,7 @@ class Grounding:
         self._context, self._retrieval = context, retrieval
         self._videos = [span for span in context.spans if span.recording.frames]
         self._query: Query | None = None
+        self._slides: list[Moment] = []
         self._has_graded = False
         self.notes: dict[str, str] = {}
 
@@ -42,6 +46,11 @@ class Grounding:
         if context.is_instant and not context.wants_showings and (named := await self._named()):
             self._has_graded, self.notes["route"] = True, "the times in the question"
             return named
+        if self._query is None and not (doubted or context.form.neighbour):
+            self._slides = await slides_with_its_words(context)
+            if self._slides:
+                self.notes["route"] = "the words on the slides"
+                return list(self._slides)
         needs_thought = True
         if self._query is None:
             subject, needs_thought = await at_once(self._expand(), self._needs_thought())
@@ -58,6 +67,9 @@ class Grounding:
 
     async def showings(self, lead: Moment) -> tuple[list[Moment], float]:
         """Of what a search has found, with the belief in that."""
+        # Unless it asks when the slide is shown, the time may be printed on it.
+        if lead in self._slides and _SHOWN.search(self._context.text.lower()):
+            return sorted([lead, *lead.repeats], key=self._context.place_of), 1.0
         if self._query is None or lead.anchor or not lead.subject:
             return [], 0
         return await find_all(self._context, self._retrieval, self._query, lead)
@@ -110,10 +122,10 @@ class Grounding:
     async def _named(self) -> list[Moment]:
         context, why = self._context, "the question names this time"
         subject = without_times(await self._expand()) if context.form.has_subject else ""
-        return [
-            replace(context.stretch(*span, why), subject=subject, odds=_NAMED_LOG_ODDS)
-            for span in self._videos
-        ]
+        moments = [context.stretch(*span, why) for span in self._videos]
+        if context.window and (slide_s := context.window.slide_s) is not None:
+            moments[0] = replace(moments[0], times_s=[slide_s])
+        return [replace(moment, subject=subject, odds=_NAMED_LOG_ODDS) for moment in moments]
 
     def _retrieve(self, query: Query) -> list[Moment]:
         retrieval = self._retrieval

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from magus.agents.replies import labelled, labelling
 from magus.agents.symphony.caption import transcript_of
+from magus.agents.symphony.chapters import chapters_of
 from magus.agents.symphony.context import Moment
 from magus.agents.symphony.guided import prompts, showings, timeline, visual_perception
 from magus.agents.symphony.guided.action_priors import ActionPriors, action_priors
@@ -154,6 +155,8 @@ class Planning:
             return None
         if context.want == "words":
             return "quote"
+        if context.want == "chapters":
+            return "chapters"
         is_heard = form.is_of_speech or (form.summarises and self._caption.has_words)
         is_of_a_range = (
             context.window and form.is_broad and not (is_heard or context.wants_showings)
@@ -188,6 +191,9 @@ class Planning:
         elif action == "quote":
             text, moments = await in_thread(transcript_of, context, context.spans)
             text = text or "There is no speech, and there are no subtitles."
+            finding = Finding(text, 1.0, moments, [], supports=[1.0] * len(moments))
+        elif action == "chapters":
+            text, moments = await chapters_of(context, context.spans)
             finding = Finding(text, 1.0, moments, [], supports=[1.0] * len(moments))
         elif action == "list":
             finding = await timeline.list_scenes(context)

@@ -37,7 +37,8 @@ PLANNER_EXAMPLES = (
 WANT = (
     "Say what each question about a video asks for. number: how often something appears. "
     "times: when it appears. first, last: one of those times. words: the whole transcript. "
-    "sign: all the writing on screen. list: every scene. thing: anything else."
+    "sign: all the writing on screen. list: every scene. chapters: its table of contents. "
+    "thing: anything else."
 )
 WANT_EXAMPLES = (
     ("What colour is the bus?", "thing"),
@@ -54,6 +55,8 @@ WANT_EXAMPLES = (
     ("Is there a piano?", "thing"),
     ("What unfolds from 2:00 to 5:00?", "list"),
     ("Find all the clips with a van", "times"),
+    ("Divide it into chapters", "chapters"),
+    ("Which chapters of the book does he like?", "thing"),
     ("What is the price on the sign?", "thing"),
 )
 

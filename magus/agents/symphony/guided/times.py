@@ -50,7 +50,7 @@ class TimeWindow(NamedTuple):
     start_s: float
     end_s: float
     is_edge: bool = False
-    is_slide: bool = False
+    slide_s: float | None = None  # if it is a slide's, when the most of its print is shown
 
     def within(self, duration_s: float) -> tuple[float, float] | None:
         stretch = max(1, _EDGE_SHARE * duration_s / _EDGE_S) if self.is_edge else 1

@@ -4,6 +4,7 @@ import math
 import re
 from typing import get_args
 
+from magus.agents.cognition.guided.chapter_hints import suggests_chapters
 from magus.agents.replies import labelled, labelling
 from magus.agents.symphony.guided import prompts
 from magus.agents.symphony.guided.context import GuidedContext, Want
@@ -65,6 +66,8 @@ async def want_of(context: GuidedContext) -> Want:
 
 def hint_of(question: str, form: Form) -> Want:
     text = without_times(question)
+    if suggests_chapters(text):
+        return "chapters"
     if _TEXT.search(text):
         return "sign"
     if _WORDS.search(text) and not form.summarises:
