@@ -87,7 +87,7 @@ def test_a_question_that_leaves_no_room_for_advice_still_gets_its_plain_answer(t
         ({"threshold": float("nan")}, "threshold cannot be nan"),
         ({"actions": "general_vision_expert"}, "actions cannot be"),
         ({"media": ["a.jpg"] * 33}, "limit of 32"),
-        ({"media": b"\xff\xd8"}, "path"),
+        ({"media": b"\xff\xd8"}, "<media 1>"),
         ({"media": [object()]}, "path"),
         ({"choices": 3}, "choices"),
     ],

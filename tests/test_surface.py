@@ -76,8 +76,11 @@ def surface():
         *flags(typer.main.get_command(app.app)),
         *routes(),
         *fields(magus.Result, "result"),
+        *fields(magus.Hit, "hit"),
+        *fields(magus.IndexedFile, "indexed"),
+        *fields(magus.Chapter, "chapter"),
         *fields(Profile, "profile"),
-    } - {"profile.bundle", "profile.automatic"}
+    } - {"profile.bundle", "profile.automatic", "python Cue.untracked(self)"}
 
 
 def test_the_surface_is_as_pinned():

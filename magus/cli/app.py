@@ -9,12 +9,25 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from magus.cli import ask, batch, bench, cache, doctor, export, find, index, serve, transcript
+from magus.cli import (
+    ask,
+    batch,
+    bench,
+    cache,
+    chapters,
+    chat,
+    doctor,
+    export,
+    find,
+    index,
+    interrupts,
+    mcp,
+    serve,
+    transcript,
+)
 from magus.cli.eval import evaluate
 from magus.terminal import tell
 from magus_engines.errors import InputError, MagusError, first_line, is_out_of_memory
-
-_INTERRUPTED = 130
 
 app = typer.Typer(
     help="Understand and generate images, video and sound by Growth-Aware Search.",
@@ -23,9 +36,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in ask.ask, batch.batch, index.index, transcript.transcript, find.find, serve.serve:
+for command in (
+    ask.ask,
+    chat.chat,
+    batch.batch,
+    index.index,
+    transcript.transcript,
+    chapters.chapters,
+    find.find,
+    serve.serve,
+):
     app.command()(command)
-for command in export.export, bench.bench, doctor.doctor:
+for command in mcp.mcp, export.export, bench.bench, doctor.doctor:
     app.command()(command)
 app.command("eval")(evaluate)
 app.add_typer(cache.cache, name="cache")
@@ -66,7 +88,6 @@ def main() -> None:
             raise
         tell(f"out of memory ({first_line(error)}); use a smaller profile, or free some")
         sys.exit(1)
-    if status == _INTERRUPTED:  # Python would wait for a thread that downloads or builds
-        sys.stdout.flush()
-        os._exit(status)
+    if status == interrupts.STATUS:
+        interrupts.leave()
     sys.exit(status)

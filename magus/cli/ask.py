@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from magus.cli.flags import MODEL_FLAGS, SEARCH_FLAGS, AsJson, SharedFlags, shared_flags
+from magus.cli.flags import (
+    MODEL_FLAGS,
+    SEARCH_FLAGS,
+    AsJson,
+    Inputs,
+    Out,
+    SharedFlags,
+    shared_flags,
+)
 from magus.terminal import range_of, tell
 
 if TYPE_CHECKING:
@@ -18,50 +26,56 @@ if TYPE_CHECKING:
 def ask(
     shared: SharedFlags,
     question: Annotated[str, Argument(metavar="TEXT", help="A question, or what to make.")],
-    media: Annotated[
-        list[str] | None,
-        Option(
-            "--input",
-            "-i",
-            metavar="FILE",
-            help="An image, document, video, sound or subtitles. Repeatable.",
-        ),
-    ] = None,
+    media: Inputs = None,
     choices: Annotated[
         list[str] | None, Option("--choice", metavar="TEXT", help="A possible answer. Repeatable.")
     ] = None,
-    out: Annotated[
-        str | None, Option(metavar="DIR", help="Where generated files go.  [default: .]")
-    ] = None,
+    out: Out = None,
     trace: Annotated[
         str | None, Option(metavar="FILE.html", help="Write a page that shows the search.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer a question, make media, or both. Options left out come from the profile."""
-    printed: list[str] = []
-
-    def print_token(name: str, fields: dict[str, Any], _: object) -> None:
-        if name == "token":
-            printed.append(fields["text"])
-            print(fields["text"], end="", flush=True)
-
     with shared.service() as service:
         from magus.pipeline.outputs import Outputs
-        from magus.pipeline.request import AskRequest, RequestHooks, as_paths
+        from magus.pipeline.request import AskRequest, as_paths
         from magus_runtime.concurrency import run_blocking
 
         settings, outputs = service.settings(shared.options), Outputs(out, trace)
         request = AskRequest(question, settings, as_paths(media), choices, outputs, not as_json)
-        confirm = _confirm if _is_interactive() else None
-        hooks = RequestHooks(print_token, lambda path: tell(f"saved {path}"), confirm)
-        result = run_blocking(service.prepare(request, hooks).run())
+        printer = ReplyPrinter()
+        result = run_blocking(service.prepare(request, printer.hooks).run())
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     elif settings.plan_only:
         _show_plan(result)
     else:
-        _show_reply(result, "".join(printed))
+        _show_reply(result, printer.printed)
+    _warn(result)
+
+
+class ReplyPrinter:
+    """Prints an answer as it is written, and then all that goes with it."""
+
+    def __init__(self) -> None:
+        from magus.pipeline.request import RequestHooks
+
+        confirm = _confirm if _is_interactive() else None
+        self.hooks = RequestHooks(self._on_event, lambda path: tell(f"saved {path}"), confirm)
+        self.printed = ""
+
+    def _on_event(self, name: str, fields: dict[str, Any], _: object) -> None:
+        if name == "token":
+            self.printed += fields["text"]
+            print(fields["text"], end="", flush=True)
+
+    def finish(self, result: "Result") -> None:
+        _show_reply(result, self.printed)
+        _warn(result)
+
+
+def _warn(result: "Result") -> None:
     for warning in result.warnings:
         tell(f"warning: {warning}")
 
@@ -89,7 +103,7 @@ def _is_interactive() -> bool:
 
 def _show_reply(result: "Result", printed: str) -> None:
     paths = (artifact.path for artifact in result.artifacts)
-    print(result.text.removeprefix(printed), *paths, sep="\n")
+    print(result.text.removeprefix(printed), *paths, sep="\n", flush=True)
     for evidence in result.evidence:  # beside the answer, which stays all of stdout
         tell(f"{range_of(evidence)}: {evidence.why}")
     usage, remote = result.usage, result.usage.remote

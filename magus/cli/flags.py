@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from magus.service import Service
 
 AsJson = Annotated[bool, Option("--json", help="Print everything, as JSON.")]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="FILE",
+        help="An image, document, video, sound or subtitles. Repeatable.",
+    ),
+]
+Out = Annotated[str | None, Option(metavar="DIR", help="Where generated files go.  [default: .]")]
 
 # Name -> type, metavar and help. One that is left out comes from the profile.
 _MODEL: dict[str, tuple[Any, str | None, str]] = {

@@ -62,5 +62,5 @@ def as_paths(media: object) -> list[MediaPath]:
         paths = [] if media is None else [media]
     for path in paths:
         if not isinstance(path, str | os.PathLike):
-            raise InputError(f"media cannot be {type(path).__name__}; give the path of a file")
+            raise InputError(f"a path cannot be {type(path).__name__}; name a file or a folder")
     return [os.path.expanduser(path) for path in paths]
