@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from magus_engines.errors import MagusError, ModelError, first_line, lack_of_room
+from magus_engines.utils.progress import own_progress
 from magus_engines.utils.thread_isolation import patching_lock
 
 
@@ -23,7 +24,8 @@ def explained(name: str, setting: str) -> Iterator[None]:
             f"check {setting} in the profile, or export the bundle with that model"
         )
     try:
-        yield
+        with own_progress(name):
+            yield
     except MagusError:
         raise
     except Exception as error:  # the libraries' errors share no other base
