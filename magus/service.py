@@ -229,7 +229,7 @@ class Service:
         session, symphony = hooks.new_session(model, request.ignore_eos), None
         session.usage.remote_calls_left = settings.max_remote_calls
         session.text_roles, session.unscored_roles = TEXT_ROLES, UNSCORED_ROLES
-        if any(recording.is_long for recording in recordings):
+        if recordings:
             symphony = Symphony(model, perception, self.indexer, self.profile.long_video, trace)
         generator = MediaGenerator(synthesizer, perception, self.profile.runtime, trace)
         kinds += request.assumed_kinds
