@@ -24,17 +24,17 @@ TENSORRT_PACK=build/gpu-tensorrt/tensorrt-rtx.tar.xz
 TOTAL_S=525
 
 # In order of worth: a stage gets its own limit, or what is left of the total if that is less.
-MAIN=(tests doctor model decode search concurrent decode_int4 small)
+MAIN=(tests model_tests doctor model decode search concurrent decode_int4 small)
 SWITCHES=(cascade_attention overlap_scheduling piecewise_graphs tower_graphs batched_sampling
   stream_priority repack_on_device)
 EXTRAS=(kernels attention decode_int8 compiled_peer)
 QWEN=(qwen3_vl qwen3_5) # each saves its own weights
 ALL=("${MAIN[@]}" "${SWITCHES[@]}" "${EXTRAS[@]}" "${QWEN[@]}" wan tensorrt)
-UNTIMED=(tests doctor model) # so they run side by side, before the others
-MODELLESS=(tests doctor kernels attention "${QWEN[@]}" wan tensorrt)
+UNTIMED=(tests model_tests doctor model) # so they run side by side, before the others
+MODELLESS=(tests model_tests doctor kernels attention "${QWEN[@]}" wan tensorrt)
 USUAL_LIMIT_S=130
-declare -A LIMIT_S=([tests]=240 [doctor]=240 [kernels]=180 [repack_on_device]=200 [wan]=500
-  [tensorrt]=500 [qwen3_vl]=240 [qwen3_5]=260)
+declare -A LIMIT_S=([tests]=240 [model_tests]=240 [doctor]=240 [kernels]=180
+  [repack_on_device]=200 [wan]=500 [tensorrt]=500 [qwen3_vl]=240 [qwen3_5]=260)
 
 is_among() {
   [[ " ${*:2} " == *" $1 "* ]]
@@ -47,8 +47,10 @@ download() {
 
 pack() {
   rm -rf "$WHEELS"
-  download "$WHEELS" pydantic ftfy importlib-metadata pillow-heif &&
-    download "$WHEELS" --no-deps cachetools diffusers llguidance platformdirs xxhash
+  # A later pillow-heif is three times the size, and a host may limit what is sent to it.
+  download "$WHEELS" pydantic ftfy &&
+    download "$WHEELS" --no-deps av cachetools compressed-tensors diffusers importlib-metadata \
+      llguidance loguru num2words pillow-heif==1.1.1 platformdirs webencodings
 }
 
 pack_tensorrt() {

@@ -26,6 +26,17 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-card", action="store_true", help="run only the stand-in's tests, on the GPU"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--real-card"):
+        items[:] = [item for item in items if {"fake_cuda", "fast_cuda"} & {*item.fixturenames}]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_engine_cache(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
@@ -211,10 +222,25 @@ def triton_device(monkeypatch):
     return torch.device("cpu")
 
 
-def _fake_card(twins):
+class _RealCard:
+    """A test runs up to where it reads the record that only the stand-in keeps."""
+
+    def reset(self):
+        pass
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        pytest.skip(f"only the stand-in card records {name}")
+
+
+def _fake_card(request, twins):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
-        pytest.skip("Triton compiles for the real card here")
+        if not request.config.getoption("--real-card"):
+            pytest.skip("Triton compiles for the real card here")
+        yield _RealCard()
+        return
     from tests.helpers.fake_cuda import installed
 
     gc.freeze()  # the GPU branches collect garbage often, which takes a second with all imports
@@ -225,15 +251,15 @@ def _fake_card(twins):
 
 
 @pytest.fixture
-def fake_cuda():
+def fake_cuda(request):
     """A card that computes on the CPU, with Triton's kernels in the interpreter."""
-    yield from _fake_card(twins=False)
+    yield from _fake_card(request, twins=False)
 
 
 @pytest.fixture
-def fast_cuda():
+def fast_cuda(request):
     """As `fake_cuda`, with each kernel's torch twin in its place."""
-    yield from _fake_card(twins=True)
+    yield from _fake_card(request, twins=True)
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,13 @@ _KERNEL_TESTS = [
     *(f"kernels/test_{name}.py" for name in ("experts", "quantized_matmul", "selftest")),
     *(f"engines/runners/test_{name}.py" for name in ("fused*", "bucketed_tower")),
 ]
+# Whole models in tiny form, against the CPU. `make test` runs these on the stand-in card.
+_MODEL_TESTS = [
+    *(f"engines/models/test_{name}.py" for name in ("gpu_models", "qwen_vision")),
+    *("engines/layers/test_moe.py", "engines/weights/test_formats.py"),
+    *("runtime/auxiliary/test_gpu_media.py", "runtime/core/test_sampling.py"),
+]
+_NEED_THE_HUB = "transcribed or long_video"  # for Whisper
 _TENSORRT_TESTS = "tests/gpu/test_tensorrt.py"
 _RECURRENT_STATES = 64  # so that none of 16 branches waits for one
 _TEST_PROCESSES = 8  # their time goes into Triton's compiler, which uses one core
@@ -46,6 +53,14 @@ def _tests(run: Run) -> Figures:
     files = map(str, kernel_test_files(Path()))
     options = [f"--numprocesses={_TEST_PROCESSES}", "-m", "not slow and not pretrained"]
     yield checks.run_tests([*options, f"--ignore={_TENSORRT_TESTS}", "tests/gpu", *files])
+
+
+def _model_tests(run: Run) -> Figures:
+    if run.tiny:
+        yield {"skipped": "`make test` runs them"}
+        return
+    options = [f"--numprocesses={_TEST_PROCESSES}", "--real-card", "-k", f"not ({_NEED_THE_HUB})"]
+    yield checks.run_tests([*options, *(f"tests/{name}" for name in _MODEL_TESTS)])
 
 
 def _tensorrt(run: Run) -> Figures:
@@ -163,6 +178,7 @@ def _kernel_stage(
 
 STAGES: dict[str, Callable[[Run], Figures]] = {
     "tests": _tests,
+    "model_tests": _model_tests,
     "tensorrt": _tensorrt,
     "doctor": _doctor,
     "model": _model,
