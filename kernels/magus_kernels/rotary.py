@@ -34,6 +34,12 @@ def rotate_and_store(
         rotate_and_store_torch(qkv, cos, sin, slots, pool_keys, pool_values, norms)
 
 
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """In place, for a tower, which keeps no KV."""
+    no_slots, no_pool = heads.new_empty(0, dtype=torch.int32), heads[:, :0]
+    rotate_and_store(heads, cos, sin, no_slots, no_pool, no_pool)
+
+
 def rotate_and_store_torch(
     qkv: Tensor,
     cos: Tensor,
@@ -56,5 +62,6 @@ def rotate_and_store_torch(
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
     queries.copy_(rotated(queries, norms.queries))
-    pool_keys[slots] = rotated(keys, norms.keys).to(qkv.dtype)
-    pool_values[slots] = normed(values).to(qkv.dtype) if norms.values else values
+    if kv_heads:
+        pool_keys[slots] = rotated(keys, norms.keys).to(qkv.dtype)
+        pool_values[slots] = normed(values).to(qkv.dtype) if norms.values else values

@@ -27,7 +27,9 @@ from magus_engines.layers.native import EncoderStack, NativeLinear
 from magus_engines.layers.weight_loader import LayerNorm, RMSNorm, Weights
 from magus_engines.models.base import ModelConfig
 from magus_kernels import native
+from magus_kernels.glu import glu
 from magus_kernels.native import Norm
+from magus_kernels.rotary import rotate
 
 NORM_EPS = 1e-6
 _MAX_BATCH = 4  # a frame is already hundreds or thousands of rows
@@ -170,6 +172,7 @@ class _Block(nn.Module):
         self.mlp_norm = norm(weights.under("norm2."), NORM_EPS)
         placement, (width,) = weights.placement, weights.shape(f"{config.mlp_inputs[0]}.bias")
         is_for_gpu = placement.device.type == "cuda" or placement.stands_in_for_gpu
+        self.is_fused = placement.backend == "torch"  # Triton's kernels cannot be exported
         padding = -width % _MLP_MULTIPLE if is_for_gpu else 0
         self.up = weights.linear(*config.mlp_inputs, more_outputs=padding)
         self.down = weights.linear(config.mlp_output, more_inputs=padding)
@@ -177,6 +180,10 @@ class _Block(nn.Module):
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3 * self.num_heads, -1))
         qk, v = qkv.split([2 * self.num_heads, self.num_heads], dim=2)
+        if self.is_fused:
+            rotate(qk.flatten(0, 1), cos, sin)
+            return qkv
+        cos, sin = cos[:, None], sin[:, None]
         low, high = qk.float().chunk(2, dim=3)
         rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=3)
         return torch.cat([rotated.to(v.dtype), v], dim=2)
@@ -186,6 +193,8 @@ class _Block(nn.Module):
         inner = self.up(self.mlp_norm(x))
         if not self.is_gated:
             return x + self.down(self.activation(inner))
+        if self.is_fused:
+            return x + self.down(glu(inner.flatten(0, 1)).unflatten(0, x.shape[:2]))
         gate, up = inner.chunk(2, dim=2)
         return x + self.down(self.activation(gate) * up)
 
@@ -231,7 +240,9 @@ class Vit(nn.Module):
         cos, sin = angles.cos(), angles.sin()
         if isinstance(self.blocks, EncoderStack):
             return self.blocks(x, (cos, sin), windows.members() if windows else ())
-        cos, sin, bias, tapped = cos[:, None], sin[:, None], None, []
+        if self.blocks[0].is_fused:
+            cos, sin = cos.repeat(len(x), 1), sin.repeat(len(x), 1)
+        bias, tapped = None, []
         if is_patch is not None:
             bias = torch.where(is_patch, 0.0, -torch.inf).to(x.dtype)[None, None, None]
         for layer, block in enumerate(self.blocks):
