@@ -34,8 +34,8 @@ class Folders:
         places = self._places(name)
         if not places or not all(map(self._holds, places)):
             raise unreadable(name, f"{OUTSIDE}; name one in {' or '.join(map(str, self.roots))}")
-        if not (found := list(filter(exists, places))):
-            shown = set(map(_as_typed, places))
+        if not (found := list(filter(exists, places))) and not name.isascii():
+            shown = {_as_typed(Path(realpath(place))) for place in places}
             alike = (path for path in self._walk(self.roots, []) if _as_typed(path) in shown)
             found = list(filter(exists, alike))
         if not found:
@@ -46,11 +46,13 @@ class Folders:
 
     def media(self, names: Sequence[str], errors: list[str]) -> Iterator[Path]:
         """The files so named, and the media in the folders so named. By default all of it."""
+        seen = set[Path]()  # one folder may lie in another
         for place in list(map(self.resolve, names)) or self.roots:
-            if place.is_dir():
-                yield from filter(_is_media, self._walk([place], errors))
-            else:
-                yield place
+            paths = filter(_is_media, self._walk([place], errors)) if place.is_dir() else [place]
+            for path in paths:
+                if path not in seen:
+                    seen.add(path)
+                    yield path
 
     def _places(self, name: str) -> list[Path]:
         """Where it might be. `..` is undone by name, so that nothing outside is even looked up."""

@@ -23,7 +23,7 @@ current_progress = ContextVar["Progress"]("current_progress")
 class Progress:
     """Lays the stages of the work end to end, on one scale that only rises."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context[None, Any]) -> None:
         self._context, self._loop = context, asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._message, self._before, self._done, self._total = "Working", 0.0, 0.0, 0.0

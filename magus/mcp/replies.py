@@ -36,17 +36,19 @@ class Place(_Reply):
     start_s: Annotated[Number | None, _OMITTED] = None
     end_s: Annotated[Number | None, _OMITTED] = None
     page: Annotated[int | None, _OMITTED] = None
-    score: Number
 
 
 class Evidence(Place):
+    score: Number
     why: Text
 
 
 class Hit(Place):
+    """It has no score, since those of the sources are on different scales."""
+
     source: str
     """seen (in the picture), said, written (on screen or in a photo) or document."""
-    text: Text
+    text: Annotated[Text, Field(exclude_if=lambda text: not text)] = ""
     """What is said or written there."""
     is_match: bool
     """If false, it is only among the nearest frames, and probably does not show it."""

@@ -38,10 +38,10 @@ _MAX_HITS = 30
 _ONE_OR_MORE = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 Names = Annotated[list[str], _ONE_OR_MORE]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-OneFile = Annotated[str, Field(description="Its path.")]
+OneFile = Annotated[str, Field(description="The path of the file.")]
 Offset = Annotated[int, Field(ge=0, le=10**9, description="The next_offset of the call before.")]
-Language = Annotated[str | None, Field(description="That is spoken, if it is detected wrongly.")]
-Encoding = Annotated[str | None, Field(description="Of subtitles, if an error asks for it.")]
+Language = Annotated[str | None, Field(description="The spoken language. By default detected.")]
+Encoding = Annotated[str | None, Field(description="Subtitles' charset, if an error asks.")]
 
 
 class Tools:
@@ -68,8 +68,6 @@ class Tools:
         """
         self._require_short(question, *choices or ())
         self.profile.runtime.require_few(len(media))
-        if not media:
-            raise InputError("media is empty; name a file, which `find` can list")
         paths = await in_own_thread(lambda: list(map(self.folders.resolve, media)))
         service, _ = await in_own_thread(self._open)
         from magus.pipeline.request import AskRequest
@@ -105,8 +103,9 @@ class Tools:
         """List the files (with no query), or search what is seen, said and written in them.
 
         Call it with no arguments to learn which files there are; that is quick. A search gives
-        time ranges and pages. Words are matched as words, so use those that would occur. The
-        first search of a file indexes it, which can take minutes: narrow a large one with `media`.
+        time ranges and pages, the best first; if nothing matches, the nearest frames, with
+        is_match false. Speech and text are matched by keyword, so use words that would occur.
+        A file's first search indexes it, which can take minutes, so in a large folder give media.
         """
         errors: list[str] = []
         paths = self.folders.media(media or (), errors)
@@ -126,15 +125,17 @@ class Tools:
             progress = current_progress.get()
 
             def listen(_: str, event: dict[str, Any]) -> None:
-                doing = f"Indexing {event['stage']} of" if event["stage"] else "Searching"
-                progress.note(f"{doing} {Path(event['file']).name}", event["done"], event["total"])
+                name, stage = Path(event["file"]).name, event["stage"]
+                doing = f"Indexing {name}: {stage}" if stage else f"Searching {name}"
+                progress.note(doing, event["done"], event["total"])
 
             trace = RequestTrace(listen)
             settings = service.settings({"language": language, "encoding": encoding})
             found = library.find(query or None, files, settings, trace, top=top, like=example)
             if not found.num_done:
                 raise InputError("; ".join(found.errors[:3]))
-            hits = [replies.Hit(**_place(hit)) for hit in found.hits]
+            best = [hit for hit in found.hits if hit.is_match] or found.hits
+            hits = [replies.Hit(**_place(hit)) for hit in best]
             return replies.Found(hits=hits, warnings=[*errors, *found.errors, *trace.warnings])
 
         return await in_own_thread(search)
@@ -177,11 +178,15 @@ class Tools:
         file: OneFile,
         times_s: Annotated[
             list[Seconds] | None,
-            Field(max_length=MAX_PICTURES, description="Of a video. By default 4, spread over it."),
+            Field(
+                max_length=MAX_PICTURES, description="Of a video. By default four, evenly spread."
+            ),
         ] = None,
         pages: Annotated[
             list[int] | None,
-            Field(max_length=MAX_PICTURES, description="Of a document, from 1. By default 1."),
+            Field(
+                max_length=MAX_PICTURES, description="Of a document, from 1. By default the first."
+            ),
         ] = None,
     ) -> list[ContentBlock]:
         """See for yourself: a video's frames at times in seconds, a PDF's pages, or a picture.
@@ -212,7 +217,7 @@ def _follow_indexing() -> None:
     progress = current_progress.get()
 
     def listen(event: IndexProgress) -> None:
-        progress.note(f"Indexing {event.stage}", event.done, event.total)
+        progress.note(f"Indexing: {event.stage}", event.done, event.total)
 
     progress_listener.set(listen)
 
