@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os.path import realpath
 
 from magus.pipeline.trace import RequestTrace
@@ -41,30 +42,49 @@ class FileWalk:
                 self.paths.setdefault(real_path, name)
 
     def visit(
-        self, kinds: Collection[str], work: Callable[[str, str], object], trace: RequestTrace
+        self,
+        kinds: Collection[str],
+        work: Callable[[str, str], object],
+        trace: RequestTrace,
+        shortcut: Callable[[str, str], bool] = lambda path, real_path: False,
     ) -> None:
-        """`work` gets the path and the kind of each file that is not done by its turn."""
+        """`work` gets the path and the kind of each file that is not done by its turn.
+
+        `shortcut` may do a file without opening it. It is asked before any work, so that progress
+        counts only the other files, and again at the turn of each of those.
+        """
         *others, last = (_KIND_NAMES.get(kind, kind) for kind in kinds)
         wanted, failed = f"{', '.join(others)} or {last}" if others else last, set[str]()
-        # Subtitles come last, since their recordings may do them.
-        due = sorted(
-            (real_path for real_path in self.paths if real_path not in self.done),
-            key=lambda real_path: self.paths[real_path].lower().endswith(SUFFIXES),
-        )
-        for number, real_path in enumerate(due):
+
+        def is_over(real_path: str, attempt: Callable[[str, str], bool]) -> bool:
             check_cancelled()
-            path = self.paths[real_path]
-            if real_path in self.done or not (real_path in self._named or is_among(path, kinds)):
-                continue
             try:
-                with reporting(trace, path, number, len(due)):
-                    if (kind := media_kind(path)) not in kinds:
-                        raise unreadable(path, f"its kind is {kind}; name a {wanted}")
-                    work(path, kind)
+                if real_path not in self.done and not attempt(self.paths[real_path], real_path):
+                    return False
                 self.done.add(real_path)
             except FILE_ERRORS as error:
                 failed.add(real_path)
                 self.errors.append(str(error))
+            return True
+
+        def open_and_work(number: int, path: str, real_path: str) -> bool:
+            if not (real_path in self._named or is_among(path, kinds)):
+                return False
+            with reporting(trace, path, number, len(due)):
+                if (kind := media_kind(path)) not in kinds:
+                    raise unreadable(path, f"its kind is {kind}; name a {wanted}")
+                work(path, kind)
+            return True
+
+        # Subtitles come last, since their recordings may do them.
+        subtitles = dict.fromkeys(
+            r for r, path in self.paths.items() if path.lower().endswith(SUFFIXES)
+        )
+        due = [real for real in self.paths if real not in subtitles and not is_over(real, shortcut)]
+        due += [real for real in subtitles if real not in self.done]
+        for number, real_path in enumerate(due):
+            if not is_over(real_path, shortcut):
+                is_over(real_path, partial(open_and_work, number))
         for name, listed in self._folders.items():
             if self.done.isdisjoint(listed) and failed.isdisjoint(listed):
                 self.errors.append(f"the folder {name!r} holds no {wanted}")

@@ -21,7 +21,6 @@ from magus.profile import SearchSettings
 from magus.service import Service
 from magus_engines.errors import InputError
 from magus_engines.runners import gpu_check
-from magus_runtime.index.word_index import IncompleteError
 from magus_runtime.media import Document, MediaPath, Picture, media_kind, open_media
 from magus_runtime.media.files import unreadable
 
@@ -152,18 +151,13 @@ class Library:
         elif kind != "image":
             recording = self._service.open_recording(path, settings, trace)
             recording.index(indexer, trace)
-            frames, duration_s, num_cues = (
-                recording.frames,
-                recording.duration_s,
-                len(recording.cues),
-            )
-        try:
-            words = texts.read(path)
-        except IncompleteError as error:
-            words = error.words
-        trace.warn(*words.warnings)
+            frames, duration_s = recording.frames, recording.duration_s
+            num_cues = len(recording.cues)
+        words = texts.read(path).by_source
+        trace.warn(*(text for own in words.values() for text in own.warnings))
+        trace.warn(*texts.failures.values())
         sizes = (len(frames.shots), len(frames.times_s)) if frames else (0, 0)
-        num_screens = len(words.passages.get("written", ()))
+        num_screens = len(words["written"].passages) if "written" in words else 0
         return IndexedFile(path, kind, duration_s, num_pages, num_cues, *sizes, num_screens)
 
 

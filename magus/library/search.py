@@ -19,16 +19,8 @@ from magus.pipeline.trace import RequestTrace
 from magus.profile import SearchSettings
 from magus.service import Service
 from magus_engines.errors import ModelError
-from magus_runtime.concurrency import check_cancelled
 from magus_runtime.index.frame_index import BestFrames
-from magus_runtime.index.word_index import (
-    IncompleteError,
-    Line,
-    Passage,
-    WordQuery,
-    Words,
-    lines_with,
-)
+from magus_runtime.index.word_index import FileWords, Line, Passage, WordQuery, lines_with
 from magus_runtime.media import MediaError, Picture
 from magus_runtime.media.layout import Box
 
@@ -59,27 +51,30 @@ class LibrarySearch:
         self._vector = cache(self._embed)  # not before a file has proved good
         self._frames = BestFrames(self._vector, self._embedder.placement.device)
         self._stems = defaultdict[str, dict[str, str]](dict)  # by source, then by path
-        self._incomplete: dict[str, Words] = {}
+        self._contents = dict(self._indexer.contents(files.paths))  # digests, by real path
+        self._warnings = list[str]()
 
     def run(self, top: int) -> list[Hit]:
-        for real_path, content in self._indexer.contents(self._files.paths):
-            check_cancelled()
-            if self._add_stored(self._files.paths[real_path], content):
-                self._files.done.add(real_path)
-        self._files.visit(self._kinds, self._add, self._trace)
+        self._files.visit(self._kinds, self._add, self._trace, self._add_stored)
         rankings = [*map(self._read, self._texts.sources), self._seen(top)]
         ranked = heapq.merge(*map(_decayed, rankings), key=lambda pair: pair[0], reverse=True)
-        return [hit for _, hit in islice(ranked, top)]
+        hits = [hit for _, hit in islice(ranked, top)]
+        failures = (
+            text for text in self._texts.failures.values() if text not in self._files.errors
+        )
+        self._trace.warn(*self._warnings, *failures)
+        return hits
 
-    def _add_stored(self, path: str, content: str) -> bool:
+    def _add_stored(self, path: str, real_path: str) -> bool:
         """False unless the file has all its indexes. Then it is not opened."""
-        words, sidecars = None, self._texts.sidecars(path)
+        if not (content := self._contents.get(real_path)):
+            return False
+        words, sidecars = None, list[Path]()
         if self._texts.sources:
-            if not (words := self._texts.stored(path, content, sidecars)):
+            words = self._texts.stored(path, content, sidecars := self._texts.sidecars(path))
+            if not words or words.kind not in self._kinds:
                 return False
-            if words.media == "subtitles":  # they may be a recording's
-                return False
-        if self._sees and (not words or words.media in KINDS["seen"]):
+        if self._sees and (not words or words.kind in KINDS["seen"]):
             with self._seeing():
                 if not (stored := self._indexer.stored_vectors(path, content)):
                     return False
@@ -93,27 +88,26 @@ class LibrarySearch:
             with self._seeing():
                 frames = self._indexer.frames(path)
                 self._add_frames(path, frames.vectors.numpy().tobytes(), frames.warnings)
-        if kind in kinds_with(self._texts.sources):
-            try:
-                words = self._texts.read(path)
-            except IncompleteError as error:
-                words = self._incomplete[path] = error.words
-                if not (words.stems or (self._sees and kind in KINDS["seen"])):
-                    raise MediaError(words.warnings[-1]) from None
-            self._add_words(path, words, self._texts.sidecars(path))
+        if self._texts.sources:
+            self._add_words(path, self._texts.read(path), self._texts.sidecars(path))
 
     def _add_frames(self, path: str, vectors: bytes | bytearray, warnings: list[str]) -> None:
         self._vector()
         self._frames.add(path, vectors)
-        if warnings:
-            self._trace.warn(*warnings)
+        self._warnings += warnings
 
-    def _add_words(self, path: str, words: Words, sidecars: list[Path]) -> None:
-        for source, stems in words.stems.items():
-            self._stems[source][path] = stems
-        if words.warnings:
-            self._trace.warn(*words.warnings)
-        if len(sidecars) == 1 and words.media in ("video", "audio"):
+    def _add_words(self, path: str, words: FileWords, sidecars: list[Path]) -> None:
+        is_searched, failure = self._sees and words.kind in KINDS["seen"], None
+        for source in self._texts.sources:
+            if own := words.by_source.get(source):
+                if own.stems:
+                    self._stems[source][path] = own.stems
+                self._warnings += own.warnings
+                is_searched = is_searched or own.is_whole or bool(own.stems)
+                failure = failure or self._texts.failures.get(source)
+        if failure and not is_searched:
+            raise MediaError(failure)
+        if len(sidecars) == 1 and words.kind in ("video", "audio"):
             self._files.done.add(realpath(sidecars[0]))
 
     @contextmanager
@@ -169,13 +163,11 @@ class LibrarySearch:
         @cache
         def passages_of(path: str) -> list[Passage]:
             try:
-                words = self._incomplete.get(path) or self._texts.read(path)
-            except IncompleteError as error:
-                words = error.words
+                words = self._texts.read(path).by_source.get(source)
             except FILE_ERRORS as error:
                 self._files.errors.append(str(error))
                 return []
-            return words.passages[source] if words.stems.get(source) == stems[path] else []
+            return words.passages if words and words.stems == stems[path] else []
 
         for path, number, coverage, is_phrase, terms in WordQuery(str(self._query)).ranked(stems):
             if not (passages := passages_of(path)):  # it has changed meanwhile

@@ -8,26 +8,26 @@ from pathlib import Path
 from typing import Any, cast
 
 from magus.library.hits import KINDS, UNSEARCHED, Source
-from magus.pipeline.perception import UNHEARD
 from magus.pipeline.sidecars import subtitles_beside
 from magus.pipeline.trace import RequestTrace
 from magus.pipeline.transcript import PASSAGE_BYTES, Transcript, passages
 from magus.profile import SearchSettings
 from magus.service import Service
-from magus_engines.errors import InputError, ModelError
+from magus_engines.errors import InputError
 from magus_engines.storage.cache import digest_of
 from magus_engines.storage.files import is_settled
 from magus_runtime.auxiliary import ocr
 from magus_runtime.auxiliary.speech import transcription
 from magus_runtime.index import page_index, screen_text, word_index
-from magus_runtime.index.word_index import IncompleteError, Line, Passage, Words
-from magus_runtime.media import Document, MediaError, MediaPath, Picture, media_kind, open_media
+from magus_runtime.index.word_index import FileWords, Line, Passage, Words
+from magus_runtime.media import Document, MediaError, MediaPath, media_kind, open_media
 from magus_runtime.media.clips import Cue
 from magus_runtime.media.files import open_file, unreadable
 from magus_runtime.media.layout import TextLine
 from magus_runtime.media.subtitles import SUFFIXES
 
 _PAUSE_S = 5  # ends a passage
+_NAMES = {"said": "what is said", "written": "what is written", "document": "scanned pages"}
 
 
 def read_transcript(
@@ -57,81 +57,103 @@ def state_of(path: MediaPath) -> tuple[object, ...]:
 
 
 class TextReader:
-    """For one search, or one run of indexing."""
+    """For one search, or one run of indexing.
+
+    What a failure has left incomplete is tried again in each run. Once a model has failed in this
+    run, other files that lack it are not, so that a missing model does not reopen a whole library.
+    """
 
     def __init__(
         self, service: Service, sources: Collection[Source], settings: SearchSettings
     ) -> None:
         self._service, self._indexer, self._settings = service, service.indexer, settings
         self.sources = [source for source in KINDS if source in sources and source != "seen"]
+        self.failures: dict[Source, str] = {}  # of models
+        self._tried = set[tuple[str, Source]]()
         self._recipe = digest_of(
-            self.sources,
             [settings.language, settings.encoding, service.profile.long_video.over_s],
             [self._indexer.whisper.name, ocr.NAME],
             [module.VERSION for module in (word_index, transcription, screen_text, page_index)],
         )
         self._has_subtitles = cache(_has_subtitles)
-        self._whisper_error: ModelError | None = None  # trying it again may take seconds
 
     def sidecars(self, path: str) -> list[Path]:
-        if "said" not in self.sources or not self._has_subtitles(path[: path.rfind("/") + 1]):
+        if not self._has_subtitles(path[: path.rfind("/") + 1]):
             return []
         return subtitles_beside(path, self._settings.language)
 
-    def stored(self, path: str, content: str, sidecars: list[Path]) -> Words | None:
-        return self._indexer.stored_words(path, content, self._recipe_with(sidecars))
+    def stored(self, path: str, content: str, sidecars: list[Path]) -> FileWords | None:
+        """Without the passages. None if `read` would have work to do."""
+        words = self._indexer.stored_words(path, content, self._recipe_with(sidecars))
+        return words if words and not self._due(path, words) else None
 
-    def read(self, path: str) -> Words:
-        """Raises `IncompleteError`, whose warnings say what is lacking."""
-        recipe = self._recipe_with(self.sidecars(path))
-        return self._indexer.words(path, recipe, lambda: self._gather(path))
+    def read(self, path: str) -> FileWords:
+        def complete(words: FileWords) -> FileWords:
+            by_source = dict(words.by_source)
+            for source in self._due(path, words):
+                by_source[source] = self._gather(path, words.kind, source)
+            return FileWords(words.kind, by_source)
+
+        return self._indexer.words(path, self._recipe_with(self.sidecars(path)), complete)
 
     def _recipe_with(self, sidecars: list[Path]) -> str:
         return digest_of(self._recipe, *map(state_of, sidecars)) if sidecars else self._recipe
 
-    def _gather(self, path: str) -> Words:
-        kind, trace, lacks = media_kind(path), RequestTrace(), list[str]()
-        readers = {"said": self._said, "written": self._written, "document": self._pages}
-        found = dict[str, list[Passage]]()
-        for source in (source for source in self.sources if kind in KINDS[source]):
-            try:
-                found[source] = readers[source](path, kind, trace)
-            except MediaError as error:
-                if kind != "video":  # else its frames and its other text may be good
-                    raise
-                lacks.append(f"{error}; what is {source} in it was passed over")
-            except InputError as error:
-                lacks.append(f"what is {source} {UNSEARCHED}: {error}")
-        words = Words.of(kind, found, trace.warnings + lacks)
-        if lacks or any(UNHEARD in warning for warning in trace.warnings):
-            raise IncompleteError(words)
-        return words
+    def _due(self, path: str, words: FileWords) -> list[Source]:
+        def is_due(source: Source) -> bool:
+            if not (own := words.by_source.get(source)):
+                return words.kind in KINDS[source]
+            return not (own.is_whole or source in self.failures or (path, source) in self._tried)
 
-    def _said(self, path: str, _: str, trace: RequestTrace) -> list[Passage]:
+        return list(filter(is_due, self.sources))
+
+    def _gather(self, path: str, kind: str, source: Source) -> Words:
+        self._tried.add((path, source))
+        reader = {"said": self._said, "written": self._written, "document": self._pages}[source]
+        trace, found, is_whole = RequestTrace(), list[Passage](), False
+        try:
+            found, is_whole = reader(path, kind, trace)
+        except MediaError as error:
+            if kind != "video":  # else its frames and its other text may be good
+                raise
+            trace.warn(f"{error}; {_NAMES[source]} in it was passed over")
+        except InputError as error:
+            self._fail(source, error)
+        return Words.of(found, trace.warnings, is_whole)
+
+    def _fail(self, source: Source, error: InputError) -> None:
+        self.failures.setdefault(source, f"{_NAMES[source]} {UNSEARCHED}: {error}")
+
+    def _said(self, path: str, _: str, trace: RequestTrace) -> tuple[list[Passage], bool]:
         recording = self._service.open_recording(path, self._settings, trace)
         recording.is_long = recording.duration_s > self._service.profile.long_video.over_s
-        if self._whisper_error and not recording.cues and recording.source.has_audio:
-            raise self._whisper_error
-        try:
-            recording.transcribe(self._indexer, trace)
-        except ModelError as error:
-            self._whisper_error = error
-            raise
+        is_whole = not recording.needs_hearing
+        if not is_whole and "said" not in self.failures:  # loading Whisper again may take seconds
+            try:
+                recording.hear(self._indexer)
+                is_whole = True
+            except MediaError as error:
+                if not recording.cues:
+                    raise
+                trace.warn(f"{error}; only its subtitles were read")
+            except InputError as error:
+                self._fail("said", error)
         trace.warn(*recording.source.warnings)
-        return _spoken_passages(recording.cues)
+        return _spoken_passages(recording.cues), is_whole
 
-    def _written(self, path: str, kind: str, _: RequestTrace) -> list[Passage]:
+    def _written(self, path: str, kind: str, _: RequestTrace) -> tuple[list[Passage], bool]:
         if kind == "image":
-            lines = self._indexer.print_in(cast(Picture, open_media(path)))
-            return [_printed(lines, page=1)] if lines else []
-        screens = self._indexer.screens(path)
-        return [_printed(each.lines, start_s=each.start_s, end_s=each.end_s) for each in screens]
+            shown = [_printed(self._indexer.picture_lines(path), page=1)]
+        else:
+            screens = self._indexer.screens(path)
+            shown = [_printed(s.lines, start_s=s.start_s, end_s=s.end_s) for s in screens]
+        return [lines for lines in shown if lines], True
 
-    def _pages(self, path: str, _: str, trace: RequestTrace) -> list[Passage]:
+    def _pages(self, path: str, _: str, trace: RequestTrace) -> tuple[list[Passage], bool]:
         with self._indexer.pages(document := cast(Document, open_media(path))) as index:
             pages = [_printed(index.lines(n), page=n) for n in range(1, index.num_pages + 1)]
         trace.warn(*(t if repr(path) in t else f"{path!r}: {t}" for t in document.warnings))
-        return [page for page in pages if page]
+        return [page for page in pages if page], True
 
 
 def _spoken_passages(cues: Iterable[Cue]) -> list[Passage]:

@@ -48,6 +48,12 @@ class InputRecording:
         """A long sound in which nothing is said has nothing to search."""
         return self.is_long and bool(self.frames or self.cues)
 
+    @property
+    def needs_hearing(self) -> bool:
+        """Subtitles spare a long one the minutes that this takes."""
+        is_subtitled = isinstance(self.source, Subtitles) or (self.is_long and self.transcript)
+        return not is_subtitled and self.source.has_audio
+
     def find_subtitles(
         self, cache: SubtitleCache, encoding: str | None, trace: RequestTrace
     ) -> None:
@@ -72,20 +78,22 @@ class InputRecording:
         return perception.perceive(self.source, num_media, self.language, self.cues)
 
     def transcribe(self, indexer: Indexer, trace: RequestTrace) -> None:
-        """Subtitles spare a long one the minutes that this takes."""
-        is_subtitled = isinstance(self.source, Subtitles) or (self.is_long and self.transcript)
-        if is_subtitled or not self.source.has_audio:
+        if not self.needs_hearing:
             return
         try:
-            heard = indexer.speech(self.path, self.source, self.language)
+            self.hear(indexer)
         except InputError as error:
             if not (self.frames or self.cues):
                 raise
             trace.warn(f"{self.name}: speech {UNHEARD}: {error}")
             return
+        trace.backends["speech"] = indexer.whisper.backend
+
+    def hear(self, indexer: Indexer) -> None:
+        """Adds to the transcript what is said and has no subtitle."""
+        heard = indexer.speech(self.path, self.source, self.language)
         cues = self.cues + unsubtitled(heard, self.cues)
         self.transcript = Transcript(sorted(cues, key=attrgetter("start_s")))
-        trace.backends["speech"] = indexer.whisper.backend
 
     def index(self, indexer: Indexer, trace: RequestTrace) -> None:
         """Fills in `frames`, and the transcript if there are no subtitles."""

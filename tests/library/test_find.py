@@ -142,9 +142,25 @@ def test_what_a_failed_model_left_out_is_found_later(shelf, folder, monkeypatch)
         tries = []
         patch.setattr(Whisper, "hear", fail)
         assert shelf.find("blue ferry") == [("blue.mp4", "seen", 0), ("walk.mp4", "said", 1)]
-    assert (tries, shelf.found.errors) == ([1], [])
+        assert (tries, shelf.found.errors) == ([1], [])
+        shelf.events.clear()
+        assert shelf.find("pink")[0] == ("pink.mp4", "seen", 0)
+        assert {event["file"] for event in shelf.events} == {f"{folder}/blue.mp4"}  # one retry
     assert shelf.trace.warnings == ["what is said could not be searched: cannot load it"]
     assert shelf.find("milk") == [("blue.mp4", "said", 1), ("pink.mp4", "said", 1)]
+    assert shelf.trace.warnings == []
+
+
+def test_each_source_is_read_once_whatever_is_asked_for(shelf, folder, monkeypatch):
+    printed.page(["Ferry tickets"], (500, 200), top_px=60).save(folder / "sign.png")
+    said, written = ("walk.mp4", "said", 1), ("sign.png", "written", 1)
+    assert shelf.find("ferry", sources=["written"]) == [written]
+    monkeypatch.setattr(TextRecognizer, "recognize", None)
+    assert shelf.find("ferry", sources=["said", "written"]) == [said, written]
+    shelf.events.clear()
+    assert (shelf.find("ferry", sources=["said"]), shelf.events) == ([said], [])
+    shelf.settings = shelf.own.settings({"language": "de"})
+    assert shelf.find("ferry", sources=["written"]) == [written]
 
 
 def test_subtitles_of_an_unknown_encoding_leave_the_frames(magus, folder):

@@ -245,7 +245,7 @@ def test_the_library_finds_and_shows_the_place(page, server, shelf):
         page.keyboard.press("Enter")
         button(page, re.compile(name)).click()
 
-    open_hit("valve", "^Page 15 Written The valve opens")
+    open_hit("valve", "^Page 15 Document The valve opens")
     expect_drawn(page.get_by_alt_text("Page 15"), 1)
     sheet, box = (page.locator(f".sheet {name}").bounding_box() for name in ("img", ".box"))
     place = [(box[at] - sheet[at]) / sheet[by] for at, by in (("x", "width"), ("y", "height"))]

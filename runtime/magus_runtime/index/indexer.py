@@ -36,7 +36,7 @@ from magus_runtime.index.page_index import PageIndex
 from magus_runtime.index.prefetch import prefetched
 from magus_runtime.index.screen_text import Screen
 from magus_runtime.index.store import IndexStore
-from magus_runtime.index.word_index import Line, Words
+from magus_runtime.index.word_index import FileWords, Line, Words
 from magus_runtime.media import Document, MediaPath, Picture, media_kind, open_media
 from magus_runtime.media.clips import Cue, Frames, Streamable, size_within
 from magus_runtime.media.files import CHANGED, FELL_BACK, open_file, unreadable
@@ -120,35 +120,55 @@ class Indexer:
                 return tensors["vectors"]["data"], _named(found[0]["warnings"], path)
         return None
 
-    def stored_words(self, path: str, content: str, recipe: str) -> Words | None:
-        """What `words` would give, but for the passages."""
+    def stored_words(self, path: str, content: str, recipe: str) -> FileWords | None:
+        """What `words` has stored, but for the passages."""
         with suppress(KeyError):
             if found := self._store.peek(_words_key(content, recipe)):
-                about = found[0]
-                return Words(about["media"], about["stems"], {}, _named(about["warnings"], path))
+                return _words_of(found[0], {}, path)
         return None
 
-    def words(self, path: MediaPath, recipe: str, gather: Callable[[], Words]) -> Words:
-        """`recipe` is all that `gather` depends on, besides the file's content."""
+    def words(
+        self, path: MediaPath, recipe: str, complete: Callable[[FileWords], FileWords]
+    ) -> FileWords:
+        """`complete` gets what is stored and adds to it. Besides the file, it depends on `recipe`.
+
+        All sources share one entry, since a search pays for each entry that it opens.
+        """
+        content, check = self._identify(path)
+        key = _words_key(content, recipe)
+
+        def kept(make: Callable[[], FileWords]) -> FileWords:
+            def build(folder: Path) -> dict[str, Any]:
+                kind, by_source = make()
+                check()
+                passages = {source: own.passages for source, own in by_source.items()}
+                write_whole(folder / word_index.FILE, json.dumps(passages).encode())
+                sources = {
+                    source: [own.stems, _unnamed(own.warnings, path), own.is_whole]
+                    for source, own in by_source.items()
+                }
+                return {"kind": "words", "model": None, "media": kind, "sources": sources}
+
+            with self._store.entry(key, path, content, build, check) as (folder, about):
+                return _words_of(about, json.loads((folder / word_index.FILE).read_bytes()), path)
+
+        stored = kept(lambda: complete(FileWords(media_kind(path), {})))
+        if (words := complete(stored)) != stored and self._store.remove(key):
+            kept(lambda: words)
+        return words
+
+    def picture_lines(self, path: MediaPath) -> list[TextLine]:
+        """What is written in a picture. Raises `OcrError`."""
         content, check = self._identify(path)
 
-        def build(folder: Path) -> dict[str, Any]:
-            media, stems, passages, warnings = gather()
+        def build(_: Path) -> dict[str, Any]:
+            lines = self._recognizer.recognize(cast(Picture, open_media(path)))
             check()
-            write_whole(folder / word_index.FILE, json.dumps(passages).encode())
-            about = {"media": media, "stems": stems, "warnings": _unnamed(warnings, path)}
-            return {"kind": "words", "model": None} | about
+            return {"kind": "print", "model": ocr.NAME, "lines": lines}
 
-        key = _words_key(content, recipe)
-        with self._store.entry(key, path, content, build, check) as (folder, about):
-            passages = {
-                source: [[Line(*row) for row in rows] for rows in own]
-                for source, own in json.loads((folder / word_index.FILE).read_bytes()).items()
-            }
-            return Words(about["media"], about["stems"], passages, _named(about["warnings"], path))
-
-    def print_in(self, picture: Picture) -> list[TextLine]:
-        return self._recognizer.recognize(picture)
+        key = digest_of("print", content, ocr.NAME)
+        with self._store.entry(key, path, content, build, check) as (_, about):
+            return _lines(about["lines"])
 
     def speech(self, path: MediaPath, recording: "Recording", language: str | None) -> list[Cue]:
         """What could not be decoded or made out is among the recording's warnings afterwards."""
@@ -347,6 +367,14 @@ def _progress(stage: str, title: str, total: int) -> Iterator[Callable[..., None
 
 def _lines(rows: Iterable[Any]) -> list[TextLine]:
     return [TextLine(text, Box(*box)) for text, box in rows]
+
+
+def _words_of(about: dict[str, Any], passages: dict[str, Any], path: MediaPath) -> FileWords:
+    by_source = {}
+    for source, (stems, warnings, is_whole) in about["sources"].items():
+        own = [[Line(*row) for row in rows] for rows in passages.get(source, ())]
+        by_source[source] = Words(stems, own, _named(warnings, path), is_whole)
+    return FileWords(about["media"], by_source)
 
 
 def _words_key(content: str, recipe: str) -> str:

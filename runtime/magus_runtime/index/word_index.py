@@ -7,6 +7,7 @@ stems of its passages as one string, a line for each, which a substring search g
 import math
 import re
 import sqlite3
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -22,6 +23,7 @@ FILE = "passages.json"
 _MIN_COVERAGE = 0.5
 _RESPELLED_CHARS, _MIN_LIKENESS = range(6, 41), 0.88
 _MAX_QUERY_CHARS = 4000
+_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 
 
 class Line(NamedTuple):
@@ -38,29 +40,22 @@ Passage = list[Line]  # what a query's words must share: some cues, a screen or 
 
 
 class Words(NamedTuple):
-    """Of one file. Both dictionaries are by source, and have none that lacks text."""
+    """Of one source in a file, such as its speech."""
 
-    media: str  # the file's kind
-    stems: dict[str, str]
-    passages: dict[str, list[Passage]]
+    stems: str
+    passages: list[Passage]
     warnings: list[str]
+    is_whole: bool  # else something failed that may work another time
 
     @classmethod
-    def of(cls, media: str, passages: Mapping[str, list[Passage]], warnings: list[str]) -> "Words":
-        kept = {source: own for source, own in passages.items() if own}
-        stems = {
-            source: "\n".join(stemmed([" ".join(line.text for line in lines) for lines in own]))
-            for source, own in kept.items()
-        }
-        return cls(media, stems, kept, warnings)
+    def of(cls, passages: list[Passage], warnings: list[str], is_whole: bool) -> "Words":
+        stems = stemmed([" ".join(line.text for line in lines) for lines in passages])
+        return cls("\n".join(stems), passages, warnings, is_whole)
 
 
-class IncompleteError(Exception):
-    """Some of a file's text could not be had. The rest may be searched, but must not be stored."""
-
-    def __init__(self, words: Words) -> None:
-        super().__init__()
-        self.words = words
+class FileWords(NamedTuple):
+    kind: str  # of the file
+    by_source: dict[str, Words]  # of those that have been read so far
 
 
 class PassageMatch(NamedTuple):
@@ -73,7 +68,7 @@ class PassageMatch(NamedTuple):
 
 class WordQuery:
     def __init__(self, text: str) -> None:
-        terms = search_terms(text)
+        terms = search_terms(_folded(text))
         whole, joined, *stems = stemmed([text[:_MAX_QUERY_CHARS], " ".join(terms), *terms])
         self._phrases = [phrase for phrase in (whole, joined) if phrase.strip()]
         # stem -> word. A query of nothing but small words, as "to be or not to be", is one term.
@@ -120,13 +115,18 @@ def stemmed(texts: Sequence[str]) -> list[str]:
             f"CREATE VIRTUAL TABLE texts USING fts5(text, content='', tokenize='{TOKENIZER}');"
             "CREATE VIRTUAL TABLE stems USING fts5vocab(texts, instance)"
         )
-        for row in enumerate(map(spaced, texts)):
+        for row in enumerate(spaced(_folded(text)) for text in texts):
             check_cancelled()
             database.execute("INSERT INTO texts(rowid, text) VALUES (?, ?)", row)
         database.text_factory = lambda data: data.decode(errors="ignore")  # it cuts long words
         for number, stem in database.execute("SELECT doc, term FROM stems ORDER BY doc, offset"):
             stems[number].append(stem)
     return [f" {' '.join(own)} " for own in stems]
+
+
+def _folded(text: str) -> str:
+    """What people type in one way, a PDF, a Mac or a recogniser may write in another."""
+    return _THOUSANDS_COMMA.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _having(

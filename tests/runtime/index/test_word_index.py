@@ -11,24 +11,8 @@ def ranked(query, *texts):
 
 
 def test_coverage_is_that_of_sqlites_own_search():
-    rng, words = (
-        random.Random(0),
-        [
-            "bee",
-            "bees",
-            "hive",
-            "flies",
-            "fly",
-            "Zoë",
-            "zoe",
-            "482",
-            "the",
-            "wax",
-            "waxed",
-            "雨",
-            "水",
-        ],
-    )
+    rng, text = random.Random(0), "bee bees hive flies fly Zoë zoe 482 the wax waxed 雨 水"
+    words = text.split()
     files = {name: [" ".join(rng.choices(words, k=4)) for _ in range(20)] for name in "abc"}
     stems = {name: "\n".join(stemmed(texts)) for name, texts in files.items()}
     for query in (" ".join(["wax", *rng.sample(words, 2)]) for _ in range(30)):
@@ -56,6 +40,10 @@ def test_coverage_is_that_of_sqlites_own_search():
         ("1234567890", ["1234567891"], []),
         ("図書館", ["今日は図書館へ", "館"], [0]),
         ('"OR" NEAR(*', ["near"], [0]),
+        ("2000 eggs", ["2, 000", "2,000 eggs"], [1]),
+        ("1,250.50", ["1250.50", "1"], [0]),
+        ("de\u0301ja\u0300", ["de ja", "Déjà"], [1]),
+        ("strasse five", ["Straße \ufb01ve"], [0]),
         ("?!", ["", "a"], []),
     ],
 )
