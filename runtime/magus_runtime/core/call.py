@@ -6,7 +6,8 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
@@ -81,6 +82,8 @@ class Call(ABC, Generic[R]):
         self.num_slots = 0
         self.tip = ROOT  # the last of them
         self.num_prefilled = 0  # prompt tokens computed for this call rather than found
+        self.counts_prompt = True  # of the forks of one prompt, only one does
+        self.takes_drafts = False
         # Its next token is still being sampled, and its last key is a placeholder for that.
         self.is_anticipated = False
 
@@ -104,6 +107,18 @@ class Call(ABC, Generic[R]):
     def isolate(self) -> None:
         """Makes the first key unique, so that no KV is shared with any other call."""
         self.keys[0, 1:] = np.frombuffer(os.urandom(32), np.int64)
+
+    def finish(self, result: R) -> None:
+        self.usage.calls += 1
+        if self.counts_prompt:
+            self.usage.prompt_tokens += self.prompt_length
+            self.usage.cached_tokens += max(0, self.prompt_length - self.num_prefilled)
+        with suppress(InvalidStateError):  # cancelled meanwhile
+            self.future.set_result(result)
+
+    def fail(self, error: Exception) -> None:
+        with suppress(InvalidStateError):  # it has its result, or was cancelled
+            self.future.set_exception(error)
 
     @abstractmethod
     def picks(self) -> list[Pick]:

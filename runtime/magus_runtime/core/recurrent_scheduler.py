@@ -12,13 +12,14 @@ chunk reads a state that its own step writes, so a kernel can run all of a step'
 """
 
 from collections.abc import Callable
+from itertools import count
 
 import numpy as np
 
 from magus_engines.layers.step import Indices
 from magus_kernels.delta_net import NO_STATE
 from magus_runtime._core import ROOT
-from magus_runtime.core.scheduler import AnyCall, ScheduledBatch, Scheduler
+from magus_runtime.core.scheduler import AnyCall, Chunk, ScheduledBatch, Scheduler
 from magus_runtime.core.state_cache import StateCache
 from magus_runtime.multimodal.pieces import Span
 
@@ -26,6 +27,8 @@ _NO_SLOTS = np.empty(0, np.int32)
 
 
 class RecurrentScheduler(Scheduler):
+    _MIN_MATCH_TOKENS = 8  # a wrong draft costs a step, to compute the state where it went wrong
+
     def __init__(
         self,
         pool_tokens: int,
@@ -33,10 +36,13 @@ class RecurrentScheduler(Scheduler):
         step_pieces: int,
         is_encoded: Callable[[Span], bool],
         batching: bool = True,
+        speculative_rows: int = 0,
         *,
         num_states: int,
     ) -> None:
-        super().__init__(pool_tokens, step_tokens, step_pieces, is_encoded, batching)
+        super().__init__(
+            pool_tokens, step_tokens, step_pieces, is_encoded, batching, speculative_rows
+        )
         self.states = StateCache(num_states, pool_tokens)
         # A call pins one state. The rest are for forks, and with one spare some call can always go.
         self._max_running = min(self._max_running, num_states - max(1, num_states // 4))
@@ -86,6 +92,28 @@ class RecurrentScheduler(Scheduler):
     def _decode(self, plan: ScheduledBatch, calls: list[AnyCall]) -> None:
         for call in calls:
             self._prefill(plan, call, 1)
+
+    def _speculate(self, plan: ScheduledBatch, call: AnyCall, stop: int) -> bool:
+        """As one chunk, into a state of its own: the call's is needed again if it is wrong."""
+        start, source = call.num_slots, self._state_of(call)
+        target = self.states.successor(source, {source, *self._being_read})
+        if target == NO_STATE or len(self.tree.match(call.tip, call.pending_keys)):
+            return False
+        self.states.forget(slots := self.tree.fork(call.tip, call.keys[start:stop]))
+        self.states.attach(target, tip := int(slots[-1]), is_fork=False)
+        self.tree.pin(tip)
+        call.slots[start:stop] = slots
+        self._being_read |= {source, target}  # no one pins the target
+        plan.row_of_slot.update(zip(slots.tolist(), count(len(plan.row_of_slot))))
+        plan.chunks.append(Chunk(call, start, stop, True))
+        plan.num_reserved += len(slots)
+        plan.states.append((source, target))
+        return True
+
+    def _leave_draft(self, call: AnyCall) -> None:
+        source = self._state_of(call)
+        self._skip_cached(call)
+        self.states.drop_if_passed(source)
 
     def _prefill(self, plan: ScheduledBatch, call: AnyCall, allowance: int) -> bool:
         """A call gets one chunk in a step."""

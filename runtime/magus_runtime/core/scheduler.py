@@ -12,6 +12,10 @@ calls that were running before it have ended, those that overtook it are preempt
 
 A step may be planned while the one before it still runs. A call that is `anticipate`d then decodes
 a placeholder, a key that matches no other, and `accept` puts the sampled token in its place.
+
+A step with rows to spare also computes *drafts*, which are only branches of the tree. Tokens are
+still picked one by one, so a grammar and a seed act as without them. For as long as a pick is the
+draft's next token, `verify` has logits for the one after. A wrong draft needs no undoing.
 """
 
 import math
@@ -24,6 +28,7 @@ from typing import Any, NamedTuple
 from magus_engines.layers.step import Indices
 from magus_runtime._core import ROOT, PrefixTree
 from magus_runtime.core.call import Call, R, RequestUsage
+from magus_runtime.core.prompt_lookup import MAX_DRAFT_TOKENS, look_up
 from magus_runtime.multimodal.pieces import Span
 
 AnyCall = Call[Any]
@@ -40,6 +45,13 @@ class Chunk(NamedTuple):
     is_stored: bool  # False if the pool has the KV already, and only the logits are missing
 
 
+class Guess(NamedTuple):
+    """A token of a draft."""
+
+    token: int
+    row: int
+
+
 @dataclass
 class ScheduledBatch:
     chunks: list[Chunk] = field(default_factory=list)  # their tokens, end to end, are the rows
@@ -50,9 +62,11 @@ class ScheduledBatch:
     states: list[tuple[int, int]] = field(default_factory=list)  # as `Step.states`
     num_reserved: int = 0
     has_bulk: bool = False  # prompt tokens of a bulk request
+    drafts: dict[AnyCall, list[Guess]] = field(default_factory=dict)
+    draft_rows: range = range(0)  # all that have logits, if there are drafts
 
     def logit_rows(self) -> list[int]:
-        return sorted(set(self.ready.values()))
+        return list(self.draft_rows) or sorted(set(self.ready.values()))
 
     def add(self, call: AnyCall, num_tokens: int, is_stored: bool = True) -> None:
         """Gives rows to the last `num_tokens` slots of the call's path."""
@@ -66,6 +80,8 @@ class ScheduledBatch:
 
 
 class Scheduler:
+    _MIN_MATCH_TOKENS = 3  # for a draft
+
     def __init__(
         self,
         pool_tokens: int,
@@ -73,13 +89,16 @@ class Scheduler:
         step_pieces: int,
         is_encoded: Callable[[Span], bool],
         batching: bool = True,
+        speculative_rows: int = 0,
     ) -> None:
+        """Drafts fill a decode step up to `speculative_rows`."""
         self.tree = PrefixTree(pool_tokens)
         self.waiting: list[AnyCall] = []
         self.running: list[AnyCall] = []
         self.num_preemptions = 0
         self._step_tokens, self._step_pieces = step_tokens, step_pieces
         self._is_encoded, self._max_running = is_encoded, math.inf if batching else 1
+        self._speculative_rows = min(speculative_rows, step_tokens)
         self._clock = count(1)
         self._placeholders = count(-1, -1)
         self._blocked: AnyCall | None = None
@@ -113,7 +132,7 @@ class Scheduler:
         plan = ScheduledBatch()
         calls = [call for call in self.running if call not in self._sampling]
         if len(calls) <= self._step_tokens and all(map(_is_decoding, calls)):  # as most steps are
-            self._decode(plan, calls)
+            self._decode_with_drafts(plan, calls)
             return plan
 
         queues: dict[RequestUsage, deque[AnyCall]] = {}
@@ -131,6 +150,24 @@ class Scheduler:
                 if not queues[usage]:
                     del queues[usage]
         return plan
+
+    def has_drafts(self, calls: Iterable[AnyCall]) -> bool:
+        """Then the next step should wait for their tokens, which its drafts will follow."""
+        has_rows = len(self.running) < self._speculative_rows
+        return has_rows and any(self._look_up(call, 1) for call in calls)
+
+    def verify(self, plan: ScheduledBatch) -> ScheduledBatch | None:
+        """After `accept`: the calls that took their draft's token, as a step that is computed."""
+        following = ScheduledBatch(draft_rows=plan.draft_rows)
+        for call, draft in plan.drafts.items():
+            if call.is_over:
+                continue
+            if draft and call.keys[call.length - 1, 0] == draft[0].token:
+                following.calls[call], following.ready[call] = None, draft[0].row
+                following.drafts[call] = draft[1:]
+            else:
+                self._leave_draft(call)
+        return following if following.calls else None
 
     def anticipate(self, calls: Iterable[AnyCall]) -> None:
         """Lets the next step be planned while these calls' picks are still being made."""
@@ -239,6 +276,48 @@ class Scheduler:
                 plan.add(call, 1, is_stored=False)
             plan.ready[call] = plan.row_of_slot[call.tip]
         return call.num_pending > 0 and num_tokens >= allowance
+
+    def _decode_with_drafts(self, plan: ScheduledBatch, calls: list[AnyCall]) -> None:
+        spare_rows, tips = self._speculative_rows - len(calls), []
+        if spare_rows > 0:
+            spare_rows = min(spare_rows, self._spare_slots())
+            drafts = [(call, draft) for call in calls if (draft := self._look_up(call, spare_rows))]
+            for call, draft in drafts[:spare_rows]:
+                draft = draft[: max(1, spare_rows // len(drafts))]
+                call.keys[call.length : (stop := call.length + len(draft)), 0] = draft
+                if self._speculate(plan, call, stop):
+                    slots = call.slots[call.num_slots : stop].tolist()
+                    row, *rows = (plan.row_of_slot[slot] for slot in slots)
+                    plan.calls[call], plan.ready[call] = None, row
+                    plan.drafts[call] = list(map(Guess, draft, rows))
+                    call.usage.last_served = next(self._clock)
+                    tips.append(slots[-1])
+        self._decode(plan, [call for call in calls if call not in plan.drafts])
+        if plan.drafts:
+            plan.draft_rows = range(len(plan.row_of_slot))
+        for tip in tips:  # nothing is evicted between here and the end of `verify`
+            self.tree.unpin(tip)
+
+    def _look_up(self, call: AnyCall, max_tokens: int) -> list[int]:
+        max_tokens = min(max_tokens, MAX_DRAFT_TOKENS, len(call.keys) - call.length)
+        if not call.takes_drafts or call.is_anticipated or max_tokens < 1:
+            return []
+        return look_up(call.keys[: call.length, 0], self._MIN_MATCH_TOKENS, max_tokens)
+
+    def _speculate(self, plan: ScheduledBatch, call: AnyCall, stop: int) -> bool:
+        """Gives rows to its keys up to `stop` if it can, and pins the last. The call stays put."""
+        self.tree.pin(tip := call.tip)
+        for place in range(call.num_slots, stop):
+            tip, is_new = self.tree.advance(tip, call.keys, place)
+            call.slots[place] = tip
+            if tip not in plan.row_of_slot:
+                plan.row_of_slot[tip] = len(plan.row_of_slot)
+                plan.chunks.append(Chunk(call, place, place + 1, is_new))
+                plan.num_reserved += is_new
+        return True
+
+    def _leave_draft(self, call: AnyCall) -> None:
+        self._extend(call, self.tree.match(call.tip, call.pending_keys[:-1]))
 
     def _decode(self, plan: ScheduledBatch, calls: list[AnyCall]) -> None:
         """What `_prefill` does, for calls that each lack one generated token."""

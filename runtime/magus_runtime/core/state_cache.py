@@ -71,6 +71,11 @@ class StateCache:
             self.state_of_slot[entry.slot] = NO_STATE
         entry.slot, entry.is_fork = NO_SLOT, False
 
+    def drop_if_passed(self, state: int) -> None:
+        """As decoding in place would, so that a long reply does not flush the other states."""
+        if not (self._entries[state].pins or self._entries[state].is_fork):
+            self.drop(state)
+
     def forget(self, slots: Indices) -> None:
         """These slots have just been given to other tokens."""
         states = self.state_of_slot[slots]

@@ -15,11 +15,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import InvalidStateError
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from magus_engines.errors import MagusError, first_line
 from magus_runtime.core.call import Call, R
@@ -105,7 +105,7 @@ class StepLoop:
         self._priority.claim(False)
         assert self._end is not None
         for call in self._in_flight + self._inbox:
-            _fail(call, self._end)
+            call.fail(self._end)
 
     def _take_inbox(self) -> bool:
         with self._changed:
@@ -146,6 +146,20 @@ class StepLoop:
         if not self._finish():  # this step was rolled back with that one
             return
 
+        self._sample(plan, logits, began_at)
+        if self._launched is None:
+            return
+        calls = self._launched.sampled.picks_of_call
+        if self._overlaps and not (plan.drafts or self.scheduler.has_drafts(calls)):
+            self.scheduler.anticipate(calls)
+            if plan.has_bulk:
+                self._bulk_due_at = math.inf  # until this step's time is known
+            return
+        while self._finish() and (following := self.scheduler.verify(plan)):
+            self._sample(plan := following, logits, began_at)
+
+    def _sample(self, plan: ScheduledBatch, logits: Tensor, began_at: float) -> None:
+        """Launches the picks of the calls that are ready, or fails them."""
         picks = {}
         for call in plan.ready:
             try:
@@ -157,13 +171,6 @@ class StepLoop:
             self._launched = _Launched(plan, self.executor.sample(plan, logits, picks), began_at)
         except Exception as error:
             self._fail_step(plan, error)
-            return
-        if not self._overlaps:
-            self._finish()
-            return
-        self.scheduler.anticipate(picks)
-        if plan.has_bulk:
-            self._bulk_due_at = math.inf  # until this step's time is known
 
     def _finish(self) -> bool:
         """Waits for any launched step, and hands out its tokens. False if it failed."""
@@ -179,7 +186,7 @@ class StepLoop:
             if plan.has_bulk:
                 self._bulk_due_at = next_turn_at(began_at)
         self.scheduler.commit(plan)
-        self.steps_by_size[len(plan.calls)] += 1
+        self.steps_by_size[len(plan.calls)] += bool(plan.chunks)
 
         results = {}
         for call, outcome in outcomes.items():
@@ -193,24 +200,15 @@ class StepLoop:
         for call in results:
             self.scheduler.remove(call)
         for call, result in results.items():
-            call.usage.calls += 1
-            call.usage.prompt_tokens += call.prompt_length
-            call.usage.cached_tokens += max(0, call.prompt_length - call.num_prefilled)
-            with suppress(InvalidStateError):  # cancelled meanwhile
-                call.future.set_result(result)
+            call.finish(result)
         return True
 
     def _end_call(self, call: AnyCall, error: Exception) -> None:
         self.scheduler.remove(call)
-        _fail(call, error)
+        call.fail(error)
 
     def _fail_step(self, plan: ScheduledBatch, error: Exception) -> None:
         self.scheduler.roll_back(plan)
         for call in plan.calls:
-            _fail(call, error)
+            call.fail(error)
         self.executor.check_device()
-
-
-def _fail(call: AnyCall, error: Exception) -> None:
-    with suppress(InvalidStateError):
-        call.future.set_exception(error)

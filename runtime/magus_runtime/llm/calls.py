@@ -1,4 +1,4 @@
-"""The two kinds of call: generating text, and choosing among options by their logits."""
+"""The kinds of call: generating text, choosing among options, and scoring given text."""
 
 import math
 import random
@@ -8,8 +8,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from magus_runtime.core.call import Call, EncodedPrompt, RequestUsage
+from magus_runtime.core.executor import Outcome
+from magus_runtime.core.penalties import Penalties
 from magus_runtime.core.sampling import Pick, SamplingParams
-from magus_runtime.llm.constraints import Constraint
+from magus_runtime.llm.constraints import Constraint, Mask
 from magus_runtime.llm.messages import ChatTokenizer
 from magus_runtime.llm.thoughts import Thought
 
@@ -37,6 +39,25 @@ class TokenCallback(NamedTuple):
     num_alternatives: int = 0
 
 
+class MinTokens(Constraint):
+    """Bans the end tokens at first, unless the inner constraint allows nothing else."""
+
+    def __init__(self, inner: Constraint, endless: Constraint, min_tokens: int) -> None:
+        self._inner, self._all_but_the_end, self._left_tokens = inner, endless.mask(), min_tokens
+
+    def mask(self) -> Mask | None:
+        mask = self._inner.mask()
+        if self._left_tokens <= 0 or self._all_but_the_end is None:
+            return mask
+        if mask is None:
+            return self._all_but_the_end
+        return both if (both := mask & self._all_but_the_end).any() else mask
+
+    def advance(self, token: int) -> bool:
+        self._left_tokens -= 1
+        return self._inner.advance(token)
+
+
 class GenerateCall(Call[Generation]):
     def __init__(
         self,
@@ -61,6 +82,10 @@ class GenerateCall(Call[Generation]):
         self._alternatives = [
             Pick(rank=i) for i in range(on_token.num_alternatives if on_token else 0)
         ]
+        self._penalties = None
+        if sampling.has_penalties:
+            given = self.keys[: self.length, 0]
+            self._penalties = Penalties(sampling, given, spare_tokens + max_tokens)
         self._seeds = random.Random(sampling.seed)
         self._tokens: list[int] = []
         self._probabilities: list[float] = []
@@ -74,13 +99,16 @@ class GenerateCall(Call[Generation]):
         if thought and thought.forced:
             return [Pick(given=thought.forced[0])]
         mask = thought.mask(self._constraint) if thought else self._constraint.mask()
-        return [self._sampling.pick(self._seeds.getrandbits(63), mask), *self._alternatives]
+        table = self._penalties.table if self._penalties else None
+        return [self._sampling.pick(self._seeds.getrandbits(63), mask, table), *self._alternatives]
 
     def accept(self, tokens: list[int], log_probabilities: list[float]) -> Generation | None:
         token, is_complete = tokens[0], False
         if token in self._tokenizer.end_tokens:
             return self._result(is_complete=True)
         self.usage.generated_tokens += 1
+        if self._penalties:
+            self._penalties.add(token)
         if self._tokens or not (self._thought and self._thought.take(token)):
             self._tokens.append(token)
             self._probabilities.append(min(1.0, math.exp(log_probabilities[0])))
@@ -129,3 +157,30 @@ class ChooseCall(Call[Choice]):
             [mass / sum(masses) for mass in masses],
             [min(1.0, math.exp(max(option))) for option in by_option],
         )
+
+
+class ScoreCall(Call[list[Outcome]]):
+    """Gives each token but the first with the likeliest in its place, and their log-probabilities.
+
+    It takes a step for each, because a prefill has logits only for its last token.
+    """
+
+    def __init__(self, usage: RequestUsage, tokens: Sequence[int], num_alternatives: int) -> None:
+        super().__init__(usage, EncodedPrompt(tokens[:1]), len(tokens) - 1)
+        self._tokens, self._outcomes = tokens, list[Outcome]()
+        self._alternatives = [Pick(rank=i) for i in range(num_alternatives)]
+
+    @property
+    def may_feed_back(self) -> bool:
+        return self.length < len(self.keys)
+
+    def picks(self) -> list[Pick]:
+        return [Pick(given=self._tokens[self.length]), *self._alternatives]
+
+    def accept(self, tokens: list[int], log_probabilities: list[float]) -> list[Outcome] | None:
+        self._outcomes.append((tokens, log_probabilities))
+        if not self.may_feed_back:
+            return self._outcomes
+        self.keys[self.length, 0] = tokens[0]
+        self.length += 1
+        return None

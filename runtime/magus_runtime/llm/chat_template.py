@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -46,18 +46,18 @@ class ChatTemplate:
         # Some take only lists, and others leave a list out or print it as Python would.
         self._takes_strings = self._shows(str) or not self._shows(_as_list)
 
-    def render(self, turns: list[Turn], thinks: bool) -> str:
+    def render(self, turns: list[Turn], thinks: bool, tools: Sequence[object] = ()) -> str:
         """Up to the reply. Unless it `thinks`, a thought that the template opens is closed."""
         if self._takes_strings:
             turns = [turn | {"content": _as_string(turn["content"])} for turn in turns]
-        rendered = self._render(turns, thinks)
+        rendered = self._render(turns, thinks, tools)
         for opener, closer, label in () if thinks else THOUGHT_MARKERS:
             if rendered.rstrip().endswith(opener + label):
                 return f"{rendered}\n{closer}\n\n"
         return rendered
 
-    def _render(self, turns: list[Turn], thinks: bool) -> str:
-        given = {"tools": None, "documents": None, **self.named_tokens}
+    def _render(self, turns: list[Turn], thinks: bool, tools: Sequence[object] = ()) -> str:
+        given = {"tools": tools or None, "documents": None, **self.named_tokens}
         try:
             return self._template.render(
                 given, messages=turns, add_generation_prompt=True, enable_thinking=thinks

@@ -1,6 +1,7 @@
 """Limits on which token may come next, as the bit masks that the confidence kernel reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -22,6 +23,8 @@ _SPACING: Any = {"whitespace_flexible": False, "key_separator": ": ", "item_sepa
 class Constraint:
     """Allows everything."""
 
+    is_endless = False
+
     def mask(self) -> Mask | None:
         return None
 
@@ -30,7 +33,7 @@ class Constraint:
         return False
 
 
-class _Endless(Constraint):
+class _Fixed(Constraint):
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
 
@@ -46,11 +49,23 @@ class _Until(Constraint):
         return not self._characters.isdisjoint(self._tokenizer.decode([token]))
 
 
-class _Grammar(Constraint):
+class Grammar(Constraint):
     def __init__(
-        self, matcher: llguidance.LLMatcher, num_words: int, unique: UniqueItems | None
+        self, matcher: llguidance.LLMatcher, num_words: int, unique: UniqueItems | None = None
     ) -> None:
         self._matcher, self._num_words, self._unique = matcher, num_words, unique
+        self._check()
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._num_words, copy(self._unique))
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def matches(self, tokens: list[int]) -> bool:
+        """Whether they are a whole output. It uses the grammar up."""
+        num_taken = self._matcher.try_consume_tokens(tokens)
+        return num_taken == len(tokens) and self._matcher.is_accepting()
 
     def mask(self) -> Mask:
         words = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
@@ -79,13 +94,18 @@ class Constraints:
 
     def endless(self) -> Constraint:
         """Bans the end tokens, so that a benchmark gets exactly the length that it asks for."""
-        return _Endless(self._all_but_the_end)
+        constraint = _Fixed(self._all_but_the_end)
+        constraint.is_endless = True
+        return constraint
+
+    def banning(self, tokens: Sequence[int]) -> Constraint:
+        return _Fixed(~self.mask_of(tokens))
 
     def until(self, characters: str) -> Constraint:
         """Ends with the first token that has one of these ASCII characters."""
         return _Until(self._tokenizer, characters)
 
-    def json(self, schema: Mapping[str, Any]) -> Constraint:
+    def json(self, schema: Mapping[str, Any]) -> Grammar:
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(
                 json_schemas.for_grammar(schema), overrides=_SPACING
@@ -95,14 +115,25 @@ class Constraints:
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise InputError(f"cannot use the JSON schema: {first_line(error)}") from error
         matcher = llguidance.LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
-        if matcher.is_error():
-            raise InputError(f"cannot use the JSON schema: {first_line(matcher.get_error())}")
         unique = None
         if json_schemas.wants_unique_items(schema):
             unique = UniqueItems(
                 self._vocabulary, cache(partial(json_schemas.is_unique_at, schema))
             )
-        return _Grammar(matcher, self._num_words, unique)
+        return Grammar(matcher, self._num_words, unique)
+
+    def lark(self, rules: str) -> Grammar:
+        grammar = llguidance.LLMatcher.grammar_from_lark(rules)
+        matcher = llguidance.LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
+        return Grammar(matcher, self._num_words)
+
+    def fits(self, text: str, rules: str) -> bool:
+        return self.lark(rules).matches(self._grammar_tokenizer.tokenize_str(text))
+
+    def mask_of(self, tokens: Sequence[int]) -> Mask:
+        allowed = np.zeros(self._num_words * 32, np.bool_)
+        allowed[list(tokens)] = True
+        return np.packbits(allowed, bitorder="little").view(np.int32)
 
     def bytes_of(self, token: int) -> bytes:
         return self._grammar_tokenizer.decode_bytes([token])
@@ -113,9 +144,7 @@ class Constraints:
 
     @cached_property
     def _all_but_the_end(self) -> Mask:
-        allowed = np.ones(self._num_words * 32, np.bool_)
-        allowed[self._tokenizer.end_tokens] = False
-        return np.packbits(allowed, bitorder="little").view(np.int32)
+        return ~self.mask_of(self._tokenizer.end_tokens)
 
     @cached_property
     def _grammar_tokenizer(self) -> llguidance.LLTokenizer:

@@ -7,8 +7,7 @@ import asyncio
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import InvalidStateError, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -184,21 +183,23 @@ class TransformersModel(LocalModel):
         return True
 
     def _tokenize(self, prompt: Prompt) -> EncodedPrompt:
-        if self._processor:
-            inputs = self._processor.inputs(prompt)
-        else:
-            ids = torch.tensor([self.tokenizer.encode(prompt).tokens])
-            inputs = transformers.BatchFeature(
-                {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            )
+        if not self._processor:
+            return self.tokenizer.encode(prompt)
+        inputs = self._processor.inputs(prompt)
         encoded = _StockPrompt(inputs["input_ids"][0].tolist())
         encoded.inputs = inputs
         return encoded
 
     async def run(self, call: Call[R], prompt: EncodedPrompt) -> R:
-        assert isinstance(prompt, _StockPrompt)
         self._require_open()
-        self._thread.submit(self._work, call, prompt.inputs)
+        if isinstance(prompt, _StockPrompt):
+            inputs = prompt.inputs
+        else:
+            ids = torch.tensor([prompt.tokens])
+            inputs = transformers.BatchFeature(
+                {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            )
+        self._thread.submit(self._work, call, inputs)
         return await asyncio.wrap_future(call.future)
 
     def _work(self, call: Call[R], inputs: Any) -> None:
@@ -212,9 +213,8 @@ class TransformersModel(LocalModel):
                     "check its weights, or set the precision to fp32"
                 )
             if (result := call.accept(tokens.tolist(), scores.tolist())) is not None:
-                call.usage.calls += 1
-                call.usage.prompt_tokens += call.prompt_length
-                call.future.set_result(result)
+                call.num_prefilled = call.prompt_length
+                call.finish(result)
             go_on()
             return torch.full_like(logits, -torch.inf).index_fill_(1, tokens[:1].long(), 0)
 
@@ -232,8 +232,7 @@ class TransformersModel(LocalModel):
             )
             raise MagusError("Transformers ended the reply early")
         except Exception as error:
-            with suppress(InvalidStateError):  # it has its result, or was cancelled
-                call.future.set_exception(error)
+            call.fail(error)
 
     def _require_open(self) -> None:
         if self._is_closed:

@@ -7,6 +7,7 @@ grammar can express, and which `unique_items.py` enforces beside it.
 import re
 from collections.abc import Iterator, Mapping
 from functools import reduce
+from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +26,7 @@ _NAME_PATTERNS = {
     "date": r"^[12][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$",
 }
 _PLAIN_NAME = r"[^\x00-\x1f]"
+_MAX_INLINED = 64  # references, which may multiply or never end
 
 
 def for_grammar(root: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,6 +63,61 @@ def for_grammar(root: Mapping[str, Any]) -> dict[str, Any]:
         return new
 
     return rewritten(root)
+
+
+def outline(schema: Schema) -> Schema:
+    """Only its types, properties and listed values. Unlike a rewrite, it allows more."""
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {k: schema[k] for k in ("type", "required", "enum", "const", "$ref") if k in schema}
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(table := schema.get(key), Mapping):
+            kept[key] = {name: outline(each) for name, each in table.items()}
+    kept |= {k: outline(schema[k]) for k in ("items", "additionalProperties") if k in schema}
+    if isinstance(branches := schema.get("anyOf") or schema.get("oneOf"), list):
+        kept["anyOf"] = list(map(outline, branches))
+    return kept
+
+
+def inlined(root: Schema) -> Schema:
+    """To be read, in OpenAPI's style: references are written out, and a type may be `nullable`."""
+    numbers = count()
+
+    def written_out(schema: Schema, within: tuple[str, ...]) -> Schema:
+        if not isinstance(schema, Mapping):
+            return schema
+        new, reference = dict(schema), schema.get("$ref")
+        if isinstance(reference, str) and reference not in within and next(numbers) < _MAX_INLINED:
+            found = target(new.pop("$ref"), root)
+            return (
+                written_out(found | new, (*within, reference)) if isinstance(found, dict) else new
+            )
+        match new.get("anyOf"), new.get("type"):
+            case [dict() as one, {"type": "null"}] | [{"type": "null"}, dict() as one], _:
+                del new["anyOf"]
+                return written_out(one | new | {"nullable": True}, within)
+            case _, [kind, "null"] | ["null", kind]:
+                new |= {"type": kind, "nullable": True}
+        if isinstance(listed := new.get("properties"), Mapping):
+            new["properties"] = {name: written_out(each, within) for name, each in listed.items()}
+        return new | ({"items": written_out(new["items"], within)} if "items" in new else {})
+
+    return written_out(root, ())
+
+
+def without_repeats(value: Any, root: Schema, path: tuple[str | int, ...] = ()) -> Any:
+    """In the arrays that the schema wants unique."""
+    if isinstance(value, dict):
+        return {key: without_repeats(each, root, (*path, key)) for key, each in value.items()}
+    if not isinstance(value, list):
+        return value
+    items = [without_repeats(each, root, (*path, i)) for i, each in enumerate(value)]
+    is_unique = is_unique_at(root, path)
+    return [each for i, each in enumerate(items) if not (is_unique and each in items[:i])]
+
+
+def wants_several_unique_items(root: Schema) -> bool:
+    return any(s.get("uniqueItems") is True and s.get("minItems", 0) > 1 for s in _all_in(root))
 
 
 def wants_unique_items(root: Schema) -> bool:
@@ -132,7 +189,7 @@ def _applying(schema: Schema, root: Schema) -> Iterator[Mapping[str, Any]]:
             seen.add(id(each))
             yield each
             pending += [part for key in ("anyOf", "oneOf", "allOf") for part in each.get(key, ())]
-            pending += [_target(each["$ref"], root)] if "$ref" in each else []
+            pending += [target(each["$ref"], root)] if "$ref" in each else []
 
 
 def _at(schema: Mapping[str, Any], step: str | int) -> list[Schema]:
@@ -147,13 +204,11 @@ def _at(schema: Mapping[str, Any], step: str | int) -> list[Schema]:
 
 def _resolved(schema: Schema, root: Schema) -> Schema:
     return (
-        _target(schema["$ref"], root)
-        if isinstance(schema, Mapping) and "$ref" in schema
-        else schema
+        target(schema["$ref"], root) if isinstance(schema, Mapping) and "$ref" in schema else schema
     )
 
 
-def _target(reference: str, root: Schema) -> Schema:
+def target(reference: str, root: Schema) -> Schema:
     """None unless it is a JSON pointer into this schema."""
     if not re.match(r"#(/|$)", reference):
         return None

@@ -1,10 +1,10 @@
 """The local model, and the operations that agents have on it: `generate` and `choose`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -17,14 +17,22 @@ from magus_engines.storage.cache import EngineCache, digest_of
 from magus_engines.weights.checkpoint import CheckpointFiles
 from magus_runtime.concurrency import in_thread
 from magus_runtime.core.call import Call, EncodedPrompt, R, RequestUsage
-from magus_runtime.core.executor import Executor
+from magus_runtime.core.executor import Executor, Outcome
 from magus_runtime.core.model_size import block_parameters
 from magus_runtime.core.priority import PriorityGate
 from magus_runtime.core.recurrent_scheduler import RecurrentScheduler
 from magus_runtime.core.sampling import GREEDY, SamplingParams
 from magus_runtime.core.scheduler import Scheduler
 from magus_runtime.core.step_loop import StepLoop
-from magus_runtime.llm.calls import Choice, ChooseCall, GenerateCall, Generation, TokenCallback
+from magus_runtime.llm.calls import (
+    Choice,
+    ChooseCall,
+    GenerateCall,
+    Generation,
+    MinTokens,
+    ScoreCall,
+    TokenCallback,
+)
 from magus_runtime.llm.client import (
     MediaFilter,
     ModelClient,
@@ -33,8 +41,9 @@ from magus_runtime.llm.client import (
     VocabularyError,
 )
 from magus_runtime.llm.constraints import Constraint, Constraints
-from magus_runtime.llm.forks import likely_forks
+from magus_runtime.llm.forks import encode_with_forks
 from magus_runtime.llm.messages import LONG_CHARS, ChatTokenizer, Prompt
+from magus_runtime.llm.raw_text import encode_raw
 from magus_runtime.llm.remote_media import DETAIL_SIDE_PX, SIDE_PX, unencoded, with_urls
 from magus_runtime.llm.thoughts import FRAME_TOKENS, Thought, ThoughtCallback
 from magus_runtime.media import Picture
@@ -48,6 +57,8 @@ if TYPE_CHECKING:
 
 # On a CPU a piece takes as long as dozens of decode steps, and batching pieces gains nothing.
 _STEP_PIECES = {"cpu": 1, "cuda": 16}
+# Up to so many rows, a step takes little more than the time to read the weights.
+_SPECULATIVE_ROWS = {"cpu": 8, "cuda": 32}
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,7 @@ class ModelOptions(EngineOptions):
     thinking_tokens: int = 0
     batching: bool = True
     overlap_scheduling: bool = True
+    speculative_decoding: bool = True
     batched_sampling: bool = True
     stream_priority: bool = True
 
@@ -93,8 +105,8 @@ class LocalModel:
         )
         encoder = None
         weights = Weights(checkpoint, placement)
-        stream = None
-        if is_on_gpu := placement.device.type == "cuda":
+        stream, device_type = None, placement.device.type
+        if is_on_gpu := device_type == "cuda":
             # Indexing and diffusion are on the default stream, whose priority is the lowest.
             stream = torch.cuda.Stream(
                 placement.device, priority=-1 if options.stream_priority else 0
@@ -122,9 +134,10 @@ class LocalModel:
             scheduler = make_scheduler(
                 options.kv_pool_tokens,
                 options.step_tokens,
-                _STEP_PIECES[placement.device.type],
+                _STEP_PIECES[device_type],
                 is_encoded=lambda span: encoder is not None and encoder.is_ready(span),
                 batching=options.batching,
+                speculative_rows=_SPECULATIVE_ROWS[device_type] * options.speculative_decoding,
             )
             executor = Executor(decoder, encoder, options.batched_sampling)
             overlaps = is_on_gpu and options.overlap_scheduling
@@ -145,6 +158,7 @@ class LocalModel:
         """All that does not depend on what runs the model."""
         self.name, self.options, self.tokenizer = checkpoint.name, options, tokenizer
         self._checkpoint, self._cache = checkpoint, cache
+        self.vocab_size = vocab_size
         self.constraints = Constraints(tokenizer, vocab_size)
         self.block_parameters = block_parameters(checkpoint.tensor_shapes())
         self.can_think = tokenizer.thought_tokens is not None
@@ -197,25 +211,48 @@ class LocalModel:
     def max_length(self) -> int:
         return min(self.context_tokens, self.options.kv_pool_tokens)
 
+    def room_after(self, prompt: EncodedPrompt) -> int:
+        """In tokens. A reply's last one needs no slot."""
+        return self.max_length - len(prompt.tokens) + 1
+
     def is_slow_to_encode(self, prompt: Prompt) -> bool:
         return prompt.num_chars > LONG_CHARS
 
     def encode(self, prompt: Prompt) -> EncodedPrompt:
         for media in prompt.media:  # some may have been prepared only for a remote model
             self._processor_for(media.kind)
-        # Tokenizing megabytes would stall every other request, only to refuse this one.
-        if (num_chars := prompt.num_chars) > self.max_length * self.tokenizer.max_token_chars:
-            raise self._too_long(f"{num_chars:,} characters")
-        encoded = self._tokenize(prompt)
-        if len(encoded.tokens) > self.max_length:
-            raise self._too_long(f"{len(encoded.tokens):,} tokens")
-        return encoded
+        self._require_few_chars(prompt.num_chars)
+        return self._fitting(self._tokenize(prompt))
+
+    def encode_raw(self, prompt: str | Sequence[int]) -> EncodedPrompt:
+        """Text or token ids, with no chat template."""
+        if isinstance(prompt, str):
+            self._require_few_chars(len(prompt))
+            prompt = encode_raw(self.tokenizer, prompt)
+        if not prompt:
+            raise InputError("the prompt is empty; give some text to continue")
+        self.require_known(prompt, "the prompt")
+        return self._fitting(EncodedPrompt(prompt))
+
+    def require_known(self, tokens: Iterable[int], owner: str) -> None:
+        for token in (token for token in tokens if not 0 <= token < self.vocab_size):
+            raise InputError(
+                f"{owner} has the token {token}, but the model's ids end at {self.vocab_size - 1}"
+            )
 
     def _tokenize(self, prompt: Prompt) -> EncodedPrompt:
-        encoded = self.tokenizer.encode(prompt)
-        fits = len(encoded.tokens) <= self.max_length
-        if fits and self.config.decoder.delta_nets and self.options.prefix_cache:
-            return encoded._replace(forks=likely_forks(prompt, encoded, self.tokenizer))
+        if self.config.decoder.delta_nets and self.options.prefix_cache:
+            return encode_with_forks(prompt, self.tokenizer)
+        return self.tokenizer.encode(prompt)
+
+    def _require_few_chars(self, num_chars: int) -> None:
+        """Tokenizing megabytes would stall every other request, only to refuse this one."""
+        if num_chars > self.max_length * self.tokenizer.max_token_chars:
+            raise self._too_long(f"{num_chars:,} characters")
+
+    def _fitting(self, encoded: EncodedPrompt) -> EncodedPrompt:
+        if len(encoded.tokens) > self.max_length:
+            raise self._too_long(f"{len(encoded.tokens):,} tokens")
         return encoded
 
     def _too_long(self, size: str) -> PromptTooLongError:
@@ -226,6 +263,15 @@ class LocalModel:
             f"the prompt has {size}, but {limit} holds {self.max_length:,} tokens; "
             f"{remedy}shorten the text or give fewer images"
         )
+
+
+class ReplyStart(NamedTuple):
+    """A prompt and the limits of a reply. Replies from one start share its prefill."""
+
+    prompt: EncodedPrompt
+    max_tokens: int
+    budget_tokens: int | None = None  # of a thought, if one may come
+    spare_tokens: int = 0  # room for that, beside `max_tokens`
 
 
 class ModelSession:
@@ -278,21 +324,8 @@ class ModelSession:
 
         A thought comes before all that, unless the reply is begun or has a fixed length.
         """
-        if max_tokens < 1:
-            raise InputError("max_tokens must be at least 1")
         model, ignore_eos = self.model, ignore_eos or self._ignore_eos
-        may_think = model.can_think and not (prompt.reply_start or ignore_eos)
-        thinks = may_think and self._thinking_tokens > 0
-        encoded = await self._encode(replace(prompt, thinks=True) if thinks else prompt)
-        room_tokens = model.max_length - len(encoded.tokens) + 1
-        max_tokens, thought, spare_tokens = min(max_tokens, room_tokens), None, 0
-        if thinks or (may_think and schema is None):  # some models think unasked
-            # Where there is no room for both, the answer keeps half.
-            share_tokens = max(room_tokens - max_tokens, room_tokens // 2) - FRAME_TOKENS
-            budget_tokens = min(self._thinking_tokens, share_tokens)
-            endless = model.constraints.endless()
-            thought = Thought(model.tokenizer, encoded.tokens, budget_tokens, endless, on_thought)
-            spare_tokens = min(self._thinking_tokens + FRAME_TOKENS, room_tokens - max_tokens)
+        start = await self.start(prompt, max_tokens, schema is not None, ignore_eos)
         if schema is not None:
             constraint = await in_thread(model.constraints.json, schema)
         elif until:
@@ -306,11 +339,61 @@ class ModelSession:
             on_token = TokenCallback(
                 lambda tokens, _: watch(decode(tokens[0])) and not self._ignore_eos
             )
-        answer = max_tokens, constraint, sampling, on_token
-        call = GenerateCall(self.usage, encoded, model.tokenizer, *answer, thought, spare_tokens)
-        reply = await self._run(call, encoded)
-        self.num_thought_tokens += thought.num_tokens if thought else 0
+        reply = await self.write(start, constraint, sampling, on_token, on_thought)
         return replace(reply, token_texts=list(map(model.tokenizer.decoder(), reply.tokens)))
+
+    async def start(
+        self, prompt: Prompt, max_tokens: int, has_schema: bool = False, ignore_eos: bool = False
+    ) -> ReplyStart:
+        """The first half of `generate`."""
+        if max_tokens < 1:
+            raise InputError("max_tokens must be at least 1")
+        may_think = self.model.can_think and not (prompt.reply_start or ignore_eos)
+        thinks = may_think and self._thinking_tokens > 0
+        encoded = await self._encode(replace(prompt, thinks=True) if thinks else prompt)
+        room_tokens = self.model.room_after(encoded)
+        max_tokens = min(max_tokens, room_tokens)
+        if not (thinks or (may_think and not has_schema)):  # some models think unasked
+            return ReplyStart(encoded, max_tokens)
+        # Where there is no room for both, the answer keeps half.
+        share_tokens = max(room_tokens - max_tokens, room_tokens // 2) - FRAME_TOKENS
+        spare_tokens = min(self._thinking_tokens + FRAME_TOKENS, room_tokens - max_tokens)
+        budget_tokens = min(self._thinking_tokens, share_tokens)
+        return ReplyStart(encoded, max_tokens, budget_tokens, spare_tokens)
+
+    async def write(
+        self,
+        start: ReplyStart,
+        constraint: Constraint,
+        sampling: SamplingParams = GREEDY,
+        on_token: TokenCallback | None = None,
+        on_thought: ThoughtCallback | None = None,
+        counts_prompt: bool = True,
+    ) -> Generation:
+        """The second half, once for each reply."""
+        model, (prompt, max_tokens, budget_tokens, spare_tokens) = self.model, start
+        model.require_known(dict(sampling.logit_bias), "logit_bias")
+        thought, endless = None, model.constraints.endless
+        if budget_tokens is not None:
+            thought = Thought(model.tokenizer, prompt.tokens, budget_tokens, endless(), on_thought)
+        # Past its end a reply goes in circles, and drafts would flatter the benchmark.
+        takes_drafts = not constraint.is_endless
+        if sampling.min_tokens:
+            constraint = MinTokens(constraint, endless(), sampling.min_tokens)
+        answer = max_tokens, constraint, sampling, on_token
+        call = GenerateCall(self.usage, prompt, model.tokenizer, *answer, thought, spare_tokens)
+        call.counts_prompt, call.takes_drafts = counts_prompt, takes_drafts
+        reply = await self._run(call, prompt)
+        self.num_thought_tokens += thought.num_tokens if thought else 0
+        return reply
+
+    async def score(self, tokens: Sequence[int], num_alternatives: int = 0) -> list[Outcome]:
+        """See `ScoreCall`."""
+        if len(tokens) < 2:
+            return []
+        call = ScoreCall(self.usage, tokens, num_alternatives)
+        call.counts_prompt = False
+        return await self._run(call, EncodedPrompt(tokens[:1]))
 
     async def choose(self, prompt: Prompt, options: Sequence[str]) -> Choice:
         """How likely each option is to come next. An option is a letter or a word."""
@@ -345,5 +428,5 @@ class ModelSession:
     async def _run(self, call: Call[R], prompt: EncodedPrompt) -> R:
         if not self.model.options.prefix_cache:
             call.isolate()
-        self.num_sent_tokens += call.prompt_length
+        self.num_sent_tokens += call.prompt_length * call.counts_prompt
         return await self.model.run(call, prompt)

@@ -1,5 +1,6 @@
 """Prompts, and how they become tokens through a checkpoint's chat template."""
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Sequence
@@ -35,7 +36,18 @@ _UNCLOSED_TAG = r"<[^<>]*\Z|\[[^\[\]]*\Z"  # a template may join it to the next 
 class ToolCall(NamedTuple):
     id: str
     name: str
-    arguments: str  # JSON, as the model wrote it
+    arguments: str  # a JSON object
+
+    def openai_fields(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    parameters: dict[str, Any]  # a JSON schema
+    is_strict: bool = False  # so it is refused unless all of that can be enforced
 
 
 @dataclass(frozen=True)
@@ -46,20 +58,18 @@ class Message(Generic[P]):
     parts: Sequence[P]
     tool_calls: Sequence[ToolCall] = ()  # that the assistant made
     tool_call_id: str | None = None  # of the call that a tool answers
+    thoughts: str = ""  # that led to the assistant's calls
 
     @property
     def text(self) -> str:
         return " ".join(part for part in self.parts if isinstance(part, str))
 
     def with_parts(self, parts: Sequence[Q]) -> "Message[Q]":
-        return Message(self.role, parts, self.tool_calls, self.tool_call_id)
+        return Message(self.role, parts, self.tool_calls, self.tool_call_id, self.thoughts)
 
     def openai_fields(self, content: object) -> dict[str, Any]:
-        """Around that content. Chat templates take the same shape."""
-        calls = [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for id_, name, arguments in self.tool_calls
-        ]
+        """Around that content. Chat templates take the same shape, with the arguments parsed."""
+        calls = [call.openai_fields() for call in self.tool_calls]
         optional = {"tool_calls": calls, "tool_call_id": self.tool_call_id}
         return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
 
@@ -70,10 +80,13 @@ class Prompt:
     reply_start: str = ""  # words put in the model's mouth
     num_shared_parts: int = 0  # of the last message, that other calls of its search will start with
     thinks: bool = False  # the reply may open with a thought
+    tools: Sequence[Tool] = ()  # for the chat template to show
 
     @property
     def num_chars(self) -> int:
-        return sum(len(p) for message in self.messages for p in message.parts if isinstance(p, str))
+        texts = [p for m in self.messages for p in (*m.parts, m.thoughts) if isinstance(p, str)]
+        calls = [call for message in self.messages for call in message.tool_calls]
+        return sum(map(len, [*texts, *map(str, [*calls, *self.tools])]))
 
     @property
     def media(self) -> list[Media]:
@@ -105,6 +118,7 @@ class ChatTokenizer:
         ids = {token.content: id_ for id_, token in added.items()}
         known = [each for each in THOUGHT_MARKERS if {each.opener, each.closer} <= ids.keys()]
         markers = max(known, key=lambda each: each.closer in template.source, default=None)
+        self.added_tokens = ids
         framing = markers[:2] if markers else ()
         self._unprinted = {i for i, t in added.items() if t.special or t.content in framing}
         named = {*template.named_tokens.values(), *framing}
@@ -123,6 +137,10 @@ class ChatTokenizer:
             label = self.encode_text(markers.label)
             self.thought_tokens = ThoughtTokens(opener, closer, label, breaks)
 
+    @property
+    def backend(self) -> Tokenizer:
+        return self._tokenizer
+
     def named(self, name: str) -> str:
         return self._template.named_tokens.get(name, "")
 
@@ -136,17 +154,25 @@ class ChatTokenizer:
 
     def encode(self, prompt: Prompt) -> EncodedPrompt:
         """Only the template and media yield control tokens. Text that spells one stays text."""
+        return with_media(self.encode_markup(self.markup(prompt)), prompt.media)
+
+    def markup(self, prompt: Prompt) -> str:
         rendered = self.render(prompt)
         for token, padding in {(m.placeholder, m.padding) for m in prompt.media if m.padding}:
             spelling = str(self._tokenizer.id_to_token(token))
             rendered = rendered.replace(spelling, f"{padding}{spelling}{padding}")
-        return _with_media(self.encode_markup(rendered), prompt.media)
+        return rendered
 
     def render(self, prompt: Prompt) -> str:
         def render(messages: Sequence[Message[Part]]) -> str:
             turns = list(map(self._for_template, messages))
-            return self._template.render(turns, prompt.thinks) + self._guard(prompt.reply_start)
+            rendered = self._template.render(turns, prompt.thinks, tools)
+            return rendered + self._guard(prompt.reply_start)
 
+        tools = [
+            {"type": "function", "function": self._guard_json(_declaration(tool))}
+            for tool in prompt.tools
+        ]
         # Some templates insist that roles alternate, and some know no system message.
         with suppress(InputError):
             return render(prompt.messages)
@@ -183,6 +209,13 @@ class ChatTokenizer:
     def _guard(self, text: str) -> str:
         return self._start_of_control.sub(rf"\g<0>{_GUARD}", text)
 
+    def _guard_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._guard(key): self._guard_json(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._guard_json, value))
+        return self._guard(value) if isinstance(value, str) else value
+
     def _for_template(self, message: Message[Part]) -> Turn:
         content: list[dict[str, str]] = []
         labelled = (
@@ -193,9 +226,15 @@ class ChatTokenizer:
                 content.append({"type": "text", "text": self._guard("".join(map(str, run)))})
             else:
                 content += [{"type": part.kind} for part in run if isinstance(part, Media)]
-        calls = [ToolCall(*map(self._guard, call)) for call in message.tool_calls]
-        id_ = message.tool_call_id and self._guard(message.tool_call_id)
-        return Message(message.role, (), calls, id_).openai_fields(content)
+        turn = message.openai_fields(None)
+        for call in turn.get("tool_calls", ()):  # parsed first, as an escape could spell a token
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        turn |= {"reasoning_content": message.thoughts} if message.thoughts else {}
+        return self._guard_json(turn) | {"content": content}
+
+
+def _declaration(tool: Tool) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
 def _merged(messages: Sequence[Message[Part]]) -> list[Message[Part]]:
@@ -217,7 +256,7 @@ def _end_tokens(checkpoint: CheckpointFiles, named: int | None) -> set[int]:
     return {token for token in candidates if token is not None}
 
 
-def _with_media(outline: list[int], media: list[Media]) -> EncodedPrompt:
+def with_media(outline: list[int], media: list[Media]) -> EncodedPrompt:
     """Puts each of the media in the place of its placeholder."""
     tokens: list[int] = []
     spans: list[Span] = []

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bench.forced import user_prompt
 from magus_runtime.core.call import RequestUsage
 from magus_runtime.core.recurrent_scheduler import RecurrentScheduler
-from magus_runtime.llm.forks import likely_forks
+from magus_runtime.llm.forks import encode_with_forks
 from magus_runtime.llm.messages import Message, Prompt
 from tests.runtime.core.test_scheduler import Scripted
 
@@ -97,7 +97,7 @@ def test_the_forks_of_a_prompt_are_where_its_relatives_leave_it(load, photos):
     for prompt, relative in relatives:
         ours, theirs = model.encode(prompt), model.encode(relative).tokens
         common = next((i for i, t in enumerate(ours.tokens) if t != theirs[i]), len(ours.tokens))
-        forks = likely_forks(prompt, ours, model.tokenizer)
+        forks = encode_with_forks(prompt, model.tokenizer).forks
         assert [fork for fork in forks if common - 2 <= fork <= common]
     short = asked("Hello")
-    assert likely_forks(short, model.encode(short), model.tokenizer) == []
+    assert encode_with_forks(short, model.tokenizer).forks == []
