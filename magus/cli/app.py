@@ -73,7 +73,7 @@ def main() -> None:
     # Whatever the locale, any text can be printed, and any file's name.
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     # What these libraries have to say of a model is for its authors, and our errors quote theirs.
-    for library in ("TRANSFORMERS", "DIFFUSERS"):
+    for library in ("TRANSFORMERS", "DIFFUSERS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="magus", standalone_mode=False)

@@ -13,7 +13,7 @@ from huggingface_hub.errors import GatedRepoError
 
 from magus_engines.errors import ModelError
 from magus_engines.storage.cache import EngineCache, digest_of, file_digest
-from magus_engines.weights.checkpoint import file_shapes, hub_shapes
+from magus_engines.weights.checkpoint import cached_listing, file_shapes, hub_shapes
 
 _INDEX_FILE = "model_index.json"
 _SETTINGS_FILE = re.compile(r"[^/]+/[^/]+\.(json|txt|model|jinja)")
@@ -111,7 +111,7 @@ class Repository:
             )
         except Exception as error:  # without the hub, an earlier download will do
             index = huggingface_hub.try_to_load_from_cache(self.name, _INDEX_FILE)
-            if not isinstance(index, str):
+            if not isinstance(index, str) or _is_cut_short(self.name, Path(index)):
                 if any(isinstance(e, GatedRepoError) for e in (error, error.__cause__)):
                     raise ModelError(
                         f"{self.name} is gated; accept its licence at "
@@ -122,6 +122,14 @@ class Repository:
             return self._list_folder()
         self._missing = {file.filename for file in files if file.will_download}
         return {file.filename: file.file_size or 0 for file in files}
+
+
+def _is_cut_short(name: str, index: Path) -> bool:
+    """Whether the hub has listed a component's file that its cache lacks."""
+    entries = json.loads(index.read_text("utf-8-sig")).items()
+    folders = tuple(f"{key}/" for key, entry in entries if isinstance(entry, list) and all(entry))
+    files = (file for file in _needed(cached_listing(name)) if file.startswith(folders))
+    return not all((index.parent / file).exists() for file in files)
 
 
 def _needed(files: list[str]) -> list[str]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from magus_engines.errors import ModelError, first_line
 from magus_engines.storage.cache import EngineCache, digest_of
 from magus_engines.utils.pretrained import loading_cause
+from magus_engines.utils.progress import own_progress
 from magus_engines.weights.formats import parse_quantization
 from magus_engines.weights.quantization import Quantization
 
@@ -37,6 +38,7 @@ _MISTAKES = {
     "snapshots/*/config.json": "it is the hub's cache; give the model's name on the hub",
 }
 _HUB_SUBFOLDERS = ["*/*"]  # exports and other formats of the same weights
+_PROBE_S = 3
 
 
 class _Stored(NamedTuple):
@@ -58,7 +60,11 @@ class CheckpointFiles:
     @classmethod
     def open(cls, name: str) -> Self:
         """A folder, or a hub model. One that is already downloaded needs no network."""
-        if (checkpoint := cls.local(name)) is not None:
+        checkpoint = cls.local(name)
+        if checkpoint and not _is_folder(name) and not cached_listing(name):
+            _complete(name, cls.setting, revision=checkpoint.folder.name)
+            checkpoint = cls.local(name)
+        if checkpoint:
             return checkpoint
         shards = [path.name for path in cls.outline(name)._weight_files]
         return cls(name, _snapshot(name, cls.setting, _HUB_FILES + shards))
@@ -75,8 +81,8 @@ class CheckpointFiles:
     @classmethod
     def local(cls, name: str) -> Self | None:
         """The checkpoint, if opening it would download nothing."""
-        if (folder := Path(os.path.expanduser(name))).is_dir():
-            return cls(name, folder)
+        if _is_folder(name):
+            return cls(name, Path(os.path.expanduser(name)))
         with suppress(ModelError):
             checkpoint = cls(name, _snapshot(name, cls.setting, _HUB_FILES, local_files_only=True))
             needed = [checkpoint.folder / "tokenizer.json", *checkpoint._weight_files]
@@ -231,7 +237,39 @@ def hub_shapes(model: str, file_name: str) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _snapshot(name: str, setting: str, patterns: list[str], local_files_only: bool = False) -> Path:
+def cached_listing(model: str) -> list[str]:
+    """The files of its cached revision, downloaded or not. Empty if the hub was never asked."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return [file.path for file in get_cached_repo_tree(model)]
+    except errors.CachedRepoTreeNotFoundError:
+        return []
+
+
+def _complete(name: str, setting: str, revision: str) -> None:
+    """Another program may have cached a model without its chat template or its stop tokens.
+
+    Only the hub can tell, and its listing is then kept. Without the hub, what is there must do.
+    """
+    from huggingface_hub import HfApi
+
+    with suppress(ModelError), _fetching(name, setting):
+        HfApi().model_info(name, revision=revision, timeout=_PROBE_S)  # a listing retries for long
+        _snapshot(name, setting, _HUB_FILES, revision=revision)
+
+
+def _is_folder(name: str) -> bool:
+    return Path(os.path.expanduser(name)).is_dir()
+
+
+def _snapshot(
+    name: str,
+    setting: str,
+    patterns: list[str],
+    local_files_only: bool = False,
+    revision: str | None = None,
+) -> Path:
     from huggingface_hub import snapshot_download
 
     if (path := Path(os.path.expanduser(name))).is_file():
@@ -242,6 +280,7 @@ def _snapshot(name: str, setting: str, patterns: list[str], local_files_only: bo
     with _fetching(name, setting):
         folder = snapshot_download(
             name,
+            revision=revision,
             allow_patterns=patterns,
             ignore_patterns=_HUB_SUBFOLDERS,
             local_files_only=local_files_only,
@@ -252,7 +291,8 @@ def _snapshot(name: str, setting: str, patterns: list[str], local_files_only: bo
 @contextmanager
 def _fetching(name: str, setting: str) -> Iterator[None]:
     try:
-        yield
+        with own_progress(name):
+            yield
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
         raise ModelError(
             f"model {name!r} is not a folder and could not be fetched from the Hugging Face hub "
