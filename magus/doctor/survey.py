@@ -109,8 +109,9 @@ def describe(report: dict[str, Any]) -> str:
             return "none, since every role is remote"
         if model["name"] is None:
             return "left out of the bundle"
-        waits = " (not downloaded yet)" if model.get("downloaded") is False else ""
-        return f"{model['name']}{waits}, on {model['runs_on'] or 'nothing'}"
+        lack = " (a folder without weights)" if _is_path(model["name"]) else " (not downloaded yet)"
+        is_lacking = model["runs_on"] and model.get("downloaded") is False
+        return f"{model['name']}{lack if is_lacking else ''}, on {model['runs_on'] or 'nothing'}"
 
     cache = report["cache"]
     rows = [
@@ -127,13 +128,27 @@ def describe(report: dict[str, Any]) -> str:
 
 def _examine_main(profile: Profile, may_fetch_config: bool, report: dict[str, Any]) -> None:
     name = profile.model.name
-    if may_fetch_config or Path(os.path.expanduser(name)).exists() or Checkpoint.local(name):
+    report["downloaded"] = has_weights = _has_weights(name)
+    if may_fetch_config or has_weights or _is_path(name):
         report["runs_on"] = None
-        checkpoint = outline(name)
-        suffixes = {path.suffix for path in checkpoint.folder.iterdir()}
-        report["downloaded"] = bool(suffixes & _WEIGHT_SUFFIXES and checkpoint.local(name))
         # A folder with only its config stands for a model that is yet to be downloaded.
-        examine_model(profile, checkpoint, report["downloaded"] or not may_fetch_config, report)
+        examine_model(profile, outline(name), has_weights or not may_fetch_config, report)
+
+
+def _has_weights(name: str) -> bool:
+    """It asks no hub."""
+    if _is_path(name):
+        files = Path(os.path.expanduser(name)).glob("*")
+        return any(file.suffix in _WEIGHT_SUFFIXES for file in files)
+    if Checkpoint.local(name):
+        return True
+    from magus_runtime.llm.fallback import FallbackCheckpoint  # a slow import
+
+    return FallbackCheckpoint.local(name) is not None
+
+
+def _is_path(name: str) -> bool:
+    return Path(os.path.expanduser(name)).exists()
 
 
 def _models(profile: Profile) -> dict[str, tuple[str, Callable[[], Placement]]]:

@@ -127,3 +127,22 @@ def test_what_is_taken_for_a_checkpoint_is_named(run_magus, tmp_path, command, f
         (tmp_path / name).write_text('{"model_type": "llama"}')
     status, out, error = run_magus(*command, "--model", tmp_path / named)
     assert (bool(status), cause in out + error) == (True, True), out + error
+
+
+def test_only_a_hub_model_is_ever_not_downloaded_yet(run_magus, tiny_qwen2, tmp_path, monkeypatch):
+    def said_of(name, *flags):
+        (profile := tmp_path / "mine.toml").write_text(f'model.name = "{name}"')
+        out = run_magus("doctor", "--profile", profile, *flags)[1]
+        return next(line for line in out.splitlines() if line.startswith("model "))
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    slow = shutil.copytree(tiny_qwen2, tmp_path / "models--our--slow/snapshots" / ("0" * 40))
+    transformers.GPT2Config().save_pretrained(slow)
+    (refs := slow.parents[1] / "refs").mkdir()
+    (refs / "main").write_text(slow.name)
+    (shutil.copytree(tiny_qwen2, damaged := tmp_path / "damaged") / "config.json").write_text("{")
+    for name in (tiny_qwen2, slow, "our/slow", damaged):
+        assert "(" not in said_of(name)
+    bare = save_config(tmp_path / "bare", "Qwen/Qwen3.5-2B")
+    assert "(a folder without weights)" in said_of(bare, "--model", bare)
+    assert "(not downloaded yet)" in said_of("our/other")
