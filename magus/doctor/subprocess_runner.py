@@ -54,6 +54,9 @@ class Sandbox:
         except (EOFError, ConnectionError):
             process.join(_EXIT_S)
             failure = self._epitaph(process.exitcode)
+        except KeyboardInterrupt:
+            process.kill()
+            raise
         self.close()
         return Measurement(None, time.perf_counter() - began_at, failure)
 
@@ -68,8 +71,13 @@ class Sandbox:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, self._folder, self._log))
-        with theirs:
-            process.start()
+        # Ctrl-C is ours to obey. The process inherits this, and so is silent even as Python starts.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            with theirs:
+                process.start()
+        finally:
+            signal.signal(signal.SIGINT, handler)
         return process, ours
 
     def _epitaph(self, status: int | None) -> str:

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -253,10 +255,11 @@ def test_white_stays_white_under_the_noise(tmp_path):
 
 
 def test_an_arm_that_is_interrupted_in_its_imports_prints_nothing(tmp_path):
-    (tmp_path / "torch.py").write_text("raise KeyboardInterrupt")
+    (tmp_path / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
     command = [sys.executable, "-m", "magus.benchmark", "order.json"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
+    in_foreground = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, preexec_fn=in_foreground)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
 
 
 class Gathering:
