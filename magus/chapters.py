@@ -2,7 +2,7 @@
 
 import os
 
-from magus.agents.chapters import ChapterWriter
+from magus.agents.chapters import ChapterWriter, numbered, title_roles
 from magus.agents.roles import TEXT_ROLES
 from magus.pipeline.chapters import Chapter, outline
 from magus.pipeline.trace import RequestTrace
@@ -28,9 +28,12 @@ async def read_chapters(
     if all(chapter.title for chapter in chapters):
         return chapters
     if not (recording.frames or recording.cues):
-        trace.warn(f"{os.fspath(path)!r} has no clear speech")
+        trace.warn(f"{os.fspath(path)!r} has no clear speech to take titles from")
+        return numbered(chapters)
 
-    roles = {ChapterWriter.reader} | ({ChapterWriter.viewer} if recording.frames else set())
+    agents = service.profile.long_video.agents
+    reader, viewer = title_roles(recording, agents)
+    roles = {reader, viewer} if recording.frames else {reader}
     is_local = not roles <= service.profile.remote_roles.keys()
     model, perception, _ = await in_own_thread(service.models, (), is_local)
     session = model.session()
@@ -38,4 +41,5 @@ async def read_chapters(
     session.text_roles = TEXT_ROLES
     session.unscored_roles = roles
     trace.warn(*model.warnings, *session.set_thinking(None))
-    return await ChapterWriter(session, perception, settings, trace).titled(recording, chapters)
+    writer = ChapterWriter(session, perception, settings, trace, agents)
+    return await writer.titled(recording, chapters)

@@ -388,10 +388,9 @@ class Service:
 
 def _is_searched(recordings: Sequence[InputRecording]) -> bool | None:
     """None for a long sound: only indexing it tells whether it has any speech to search."""
-    long = [each for each in recordings if each.is_long]
-    if any(each.source.kind == "video" or each.cues for each in long):
+    if any(each.is_searched for each in recordings):
         return True
-    return None if long else False
+    return None if any(each.is_long for each in recordings) else False
 
 
 def _model_options(profile: Profile) -> ModelOptions:

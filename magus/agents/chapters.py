@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -34,10 +34,11 @@ language that is spoken, or else in English. Reply with the title alone."""
 _OF_WORDS = "What is the topic of the text? Answer in a few words.", " The topic is"
 _OF_A_FRAME = "Describe the image in a few words.", " It shows"
 
-_TITLE_TOKENS, _MAX_TITLE_WORDS, _MAX_TITLE_CHARS = 24, 9, 80
+_TITLE_TOKENS, _MAX_TITLE_WORDS, _MAX_TITLE_CHARS = 24, 12, 80
 _PASSAGE_BYTES, _NUM_PASSAGES = 300, 5  # of what is said in a chapter, however long
 _TELLING_WORDS = 12  # fewer say less than a frame
-_CLAUSE = re.compile(r"[,;:] | (?=(?:with|which|that|while|and|in|on|at|by|from|to|as|of) )")
+_STOP = re.compile(r"[.!?;:] |, (?=\w+(?:ed|ing) )")
+_CLAUSE = re.compile(r" (?=(?:with|which|that|while|and|in|on|at) )")
 
 
 @dataclass
@@ -46,8 +47,7 @@ class ChapterWriter:
     perception: Perception
     search: SearchSettings
     trace: RequestTrace
-    reader: Role = "caption"
-    viewer: Role = "perception"
+    agents: Collection[Role]  # of Symphony
     _written: dict[InputRecording, list[Chapter]] = field(default_factory=dict)
 
     async def chapters(self, recording: InputRecording, indexer: Indexer) -> list[Chapter]:
@@ -60,21 +60,21 @@ class ChapterWriter:
     async def titled(self, recording: InputRecording, chapters: list[Chapter]) -> list[Chapter]:
         """With one call for each that has no title, all in one batch."""
 
-        async def titled(number: int, chapter: Chapter) -> Chapter:
-            title = chapter.title or await self._title(recording, chapter)
-            return replace(chapter, title=title or f"Chapter {number}")
+        async def titled(chapter: Chapter) -> Chapter:
+            return replace(chapter, title=chapter.title or await self._title(recording, chapter))
 
-        return await together(titled(*each) for each in enumerate(chapters, 1))
+        return numbered(await together(map(titled, chapters)))
 
     async def _title(self, recording: InputRecording, chapter: Chapter) -> str:
         """If the model gives none, the first words that are said."""
         said = await in_thread(_said, recording, chapter)
         is_telling = len(words_in(said)) >= _TELLING_WORDS
-        leads = model_leads(self.session.model, self.search, self.reader)
+        reader, viewer = title_roles(recording, self.agents)
+        leads = model_leads(self.session.model, self.search, reader)
         sees = bool(recording.frames) and self.perception.can_see and (leads or not is_telling)
         if not (sees or said):
             return ""
-        role, parts = self.viewer if sees else self.reader, list[Part]()
+        role, parts = viewer if sees else reader, list[Part]()
         leads = model_leads(self.session.model, self.search, role)
         task, start = (_TASK, "") if leads else _OF_A_FRAME if sees else _OF_WORDS
         try:
@@ -99,6 +99,19 @@ class ChapterWriter:
         return self.perception.prepare(picture, self.perception.max_stills())
 
 
+def title_roles(recording: InputRecording, agents: Collection[Role]) -> tuple[Role, Role]:
+    """The one that reads and the one that sees, of those that a question on it would call on."""
+    if not recording.is_indexed:
+        return "answer", "answer"
+    reader: Role = "caption" if "caption" in agents else "planning"
+    return reader, "perception" if "perception" in agents else "planning"
+
+
+def numbered(chapters: Sequence[Chapter]) -> list[Chapter]:
+    """Those without a title are called by their number."""
+    return [replace(c, title=c.title or f"Chapter {n}") for n, c in enumerate(chapters, 1)]
+
+
 def listing(chapters: Mapping[InputRecording, Sequence[Chapter]]) -> str:
     """As `magus chapters` prints them."""
     lines = list[str]()
@@ -119,7 +132,7 @@ def _said(recording: InputRecording, chapter: Chapter) -> str:
 
 def _shortened(phrase: str) -> str:
     """To the most clauses that make a title."""
-    phrase = re.split(r"[.!?] ", phrase.removeprefix("about "))[0].strip(" .\"'")
+    phrase = _STOP.split(phrase.removeprefix("about "))[0].strip(" .\"'")
     cuts = [phrase[: clause.start()] for clause in _CLAUSE.finditer(phrase)] + [phrase]
     fitting = [cut for cut in cuts if len(cut.split()) <= _MAX_TITLE_WORDS]
     title = fitting[-1] if fitting else " ".join(phrase.split()[:_MAX_TITLE_WORDS])

@@ -36,7 +36,7 @@ class Job:
     kinds: list[str]  # of its files
     registry: ActionRegistry
     generator: MediaGenerator
-    symphony: Symphony | None  # if a recording is long
+    symphony: Symphony | None  # if it has a recording
 
     @property
     def settings(self) -> SearchSettings:

@@ -1,13 +1,15 @@
-"""Where a recording's chapters begin: at a new heading, a new topic or a new picture."""
+"""Where a recording's chapters begin: at a new heading, topic or picture, or after a silence."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from magus.pipeline import silences
 from magus.pipeline.picture_changes import picture_changes
 from magus.pipeline.recording import InputRecording
 from magus.pipeline.slides import Slide, reads_alike
@@ -24,11 +26,12 @@ MAX_CHAPTERS = 50
 _MIN_S, _MIN_SHARE = 2.5, 1 / 300  # of a chapter, whichever is more
 _MIN_TOPIC_S = 15
 _SPOKEN_S, _SPOKEN_SHARE = 45, 1 / 8  # either side of a cut that is talked over, whichever is less
-_PAUSE_S = 1
+_PAUSE_S, _BREATH_S = 1, 3  # speech this near to a cut, or to a silence, runs on through it
 _CUTAWAY_S = 60  # from a slide to the speaker, and back to it
 _TITLE_CARD_S = 6  # a briefer slide names what follows it
 _COVER_S, _COVER_SHARE = 600, 0.8  # a heading that stays longer, as a podcast's, spans topics
-_HEADING_WEIGHT, _TOPIC_WEIGHT = 4.0, 2.0  # a picture's is its cosine distance
+# A picture's is its cosine distance.
+_HEADING_WEIGHT, _TOPIC_WEIGHT, _SILENCE_WEIGHT = 4.0, 2.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def outline(recording: InputRecording, indexer: Indexer, trace: RequestTrace) ->
             starts_s = topic_starts(said.during(start_s, end_s))
             boundaries += [_Boundary(time_s, _TOPIC_WEIGHT, _MIN_TOPIC_S) for time_s in starts_s]
         boundaries += _cuts(recording, said, headed, gaps, min_s)
+        boundaries += _tracks(recording, said)
     bounds_s = [0.0, *_thinned(boundaries, duration_s, min_s), duration_s]
     return [Chapter(*span_s, _heading(headed, *span_s)) for span_s in pairwise(bounds_s)]
 
@@ -106,6 +110,17 @@ def _cuts(
                 yield _Boundary(time_s, distance)
             elif not recurs:
                 yield _Boundary(time_s, distance / 2, spoken_s)
+
+
+def _tracks(recording: InputRecording, said: Transcript) -> Iterator[_Boundary]:
+    """Of a sound file. A speaker's pauses are left to the topics."""
+    if recording.source.kind != "audio":
+        return
+    with closing(recording.source.sound_blocks(silences.RATE_HZ)) as blocks:
+        for start_s, end_s in silences.silences(blocks):
+            sides = (start_s - _BREATH_S, start_s), (end_s, end_s + _BREATH_S)
+            if not all(said.during(*side) for side in sides):
+                yield _Boundary(end_s, _SILENCE_WEIGHT, _MIN_TOPIC_S)
 
 
 def _thinned(boundaries: Iterable[_Boundary], duration_s: float, min_s: float) -> list[float]:

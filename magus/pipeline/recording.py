@@ -44,6 +44,11 @@ class InputRecording:
         return self.transcript.cues if self.transcript else []
 
     @property
+    def is_searched(self) -> bool:
+        """Whether it is known, before any indexing, that there will be something to search."""
+        return self.is_long and (self.source.kind == "video" or bool(self.cues))
+
+    @property
     def is_indexed(self) -> bool:
         """A long sound in which nothing is said has nothing to search."""
         return self.is_long and bool(self.frames or self.cues)

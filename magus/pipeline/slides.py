@@ -18,6 +18,7 @@ _MAX_HEADING_LINES, _MAX_HEADING_CHARS = 3, 120
 _FILMED_LINES, _FILMED_WORDS = 3, 10  # make a slide on any ground, as a sign or a score does not
 _SAME_TEXT, _KEPT_SHARE = 0.85, 0.75
 _BANNER_SHARE, _BANNER_SLIDES = 0.8, 3
+_FADE_S = 1  # print that lasts no longer is of two slides at once
 _MAX_BREAK_S = 3  # within a slide, as a fade makes
 
 
@@ -56,7 +57,8 @@ def _is_slide(screen: Screen) -> bool:
     body = _body(screen, ())
     num_words = sum(len(words_in(line.text)) for line in body)
     is_wordy = len(body) >= _FILMED_LINES and num_words >= _FILMED_WORDS
-    return bool(body) and (screen.is_plain or is_wordy)
+    lasts = screen.end_s - screen.start_s > _FADE_S or not screen.start_s
+    return bool(body) and lasts and (screen.is_plain or is_wordy)
 
 
 def _grouped(screens: Sequence[Screen], banners: Collection[str]) -> list[Slide]:

@@ -16,7 +16,7 @@ class Plan:
     # Step -> the given picture that it starts from, where that is not left to the default.
     pictures: Mapping[int, Path | None] = field(default_factory=dict)
     is_reworded: bool = False  # its instructions are the Planner's, and each stands alone
-    wants_chapters: bool = False  # of short recordings; those of a long one are Symphony's to give
+    wants_chapters: bool = False  # of its recordings, and nothing else
 
     @property
     def is_plain(self) -> bool:

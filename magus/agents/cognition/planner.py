@@ -70,7 +70,7 @@ async def make_plan(
     """`kinds` are those of the request's files. A planner that fails leaves the plain plan."""
     try:
         if not model_leads(session.model, settings, "planner"):
-            may_divide = _has_only_short_recordings(inputs) and not is_closed
+            may_divide = _may_divide(inputs) and not is_closed
             if may_divide and await wants_chapters(session.client("planner"), text):
                 return replace(plain_plan(text, kinds), wants_chapters=True)
             return await guided_plan(session, text, kinds, inputs, settings, is_closed, warn)
@@ -102,8 +102,9 @@ async def fill_in(model: ModelClient, step: PlanStep, answers: Sequence[str], wa
     return clipped(reply.description)
 
 
-def _has_only_short_recordings(inputs: StepInputs) -> bool:
-    return bool(inputs.recordings) and not any(each.is_long for each in inputs.recordings)
+def _may_divide(inputs: StepInputs) -> bool:
+    """Whether to look out for a wish for chapters. Symphony does, if it is sure to answer."""
+    return bool(inputs.recordings) and not any(each.is_searched for each in inputs.recordings)
 
 
 @dataclass
@@ -122,7 +123,7 @@ class _Planning:
     async def run(self) -> Plan:
         # The local model has to read the media anyway, while an endpoint would bill it twice.
         is_local = "planner" not in self.session.model.remotes
-        may_divide = _has_only_short_recordings(self.inputs)
+        may_divide = _may_divide(self.inputs)
         task = prompts.TRIAGE + prompts.TRIAGE_OF_CHAPTERS * may_divide
         prompt = prompt_about(self.text, self.inputs, task, shows_media=is_local)
         choice = await self._planner.choose(prompt, ["text", "media", *["chapters"] * may_divide])

@@ -16,7 +16,7 @@ from magus.pipeline.perception import Perception
 from magus.pipeline.recording import InputRecording
 from magus.pipeline.step_inputs import SearchResult, StepInputs
 from magus.pipeline.trace import RequestTrace
-from magus.profile import LongVideoSettings, Role, SearchSettings
+from magus.profile import LongVideoSettings, SearchSettings
 from magus.result import Node
 from magus_runtime.concurrency import in_own_thread
 from magus_runtime.index.indexer import Indexer
@@ -40,8 +40,8 @@ class Symphony:
     async def chapters(
         self, session: ModelSession, search: SearchSettings, recordings: Sequence[InputRecording]
     ) -> SearchResult:
-        """Of short recordings, which no agent but the one that answers works on."""
-        writer = ChapterWriter(session, self.perception, search, self.trace, "answer", "answer")
+        """Of whole recordings, when the plan asks for nothing else."""
+        writer = ChapterWriter(session, self.perception, search, self.trace, self.settings.agents)
         played = [each for each in recordings if each.source.kind != "subtitles"] or recordings
         found = {each: await writer.chapters(each, self.indexer) for each in played}
         node = Node(0, ["chapters"], None, 1.0, listing(found), {})
@@ -64,8 +64,6 @@ class Symphony:
         recordings = [recording for recording in inputs.recordings if recording.is_indexed]
         budget = math.inf if settings.full_scan else settings.frame_budget
         leads = model_leads(self.model, search, "planning")
-        reader: Role = "caption" if "caption" in settings.agents else "planning"
-        viewer: Role = "perception" if "perception" in settings.agents else "planning"
         context = QuestionContext(
             model=session,
             perception=self.perception,
@@ -79,7 +77,7 @@ class Symphony:
             short_media=inputs.new_parts,
             recordings=recordings,
             indexer=self.indexer,
-            chapter_writer=ChapterWriter(session, self.perception, search, trace, reader, viewer),
+            chapter_writer=ChapterWriter(session, self.perception, search, trace, settings.agents),
             frame_budget=FrameBudget(self.model, self.perception.max_stills(), budget),
             expires_at=expires_at,
         )

@@ -16,7 +16,7 @@ from PIL import Image
 from magus_runtime.media.clips import Frames
 from magus_runtime.media.layout import TextLine
 
-VERSION = 1  # part of an index's key: raise it when other frames would be read
+VERSION = 2  # part of an index's key: raise it when other frames would be read
 PROBE_PIXELS, READ_PIXELS = 640 * 360, 1920 * 1080
 
 _CELL_PX = 16  # so that a cell's row of edges is one uint16
@@ -24,6 +24,7 @@ _STRONG_LEVELS, _FAINT_LEVELS = 48, 20  # of 255. The gap keeps noise from makin
 _MIN_EDGES, _MIN_HELD_SHARE = 10, 0.6  # of a cell with print
 _ROW_CELLS, _MIN_IN_ROW = 5, 3  # a pointer is narrower
 _EVEN_LEVELS, _MIN_EVEN_SHARE = 3, 0.4  # within a cell; of the cells of a plain ground
+_MIN_STILL_SHARE = 0.98  # of the cells of a slide that is set on a photo
 # A token bucket, for tickers and burnt-in captions: at most 60 reads, and 360 more for each hour.
 _BURST_READS, _SECONDS_PER_READ = 60, 10
 
@@ -38,7 +39,7 @@ class Screen(NamedTuple):
     end_s: float
     lines: list[TextLine]
     time_s: float  # of the frame that was read
-    is_plain: bool  # its ground is even, as a slide's and unlike a camera's
+    is_plain: bool  # its ground is even or still, as a slide's and unlike a camera's
 
     @property
     def text(self) -> str:
@@ -90,11 +91,12 @@ def _changes(probes: Iterator[_Probe], read: Callable[[float], list[TextLine]]) 
             changed = is_new & is_gone & is_in_line
         has_print = bool(_in_rows(is_print).any())
         if changed.any() and (num_reads_left >= 1 or not has_print):
-            lines = read(now.time_s) if has_print else []
+            # In the earlier frame, the last slide may still be fading.
+            lines = read(after.time_s) if has_print else []
             # A window or a chair is often read as one character.
             lines = [line for line in lines if sum(map(str.isalnum, line.text)) > 1]
             start_s = max(earliest_s, float(np.median(changed_s[changed]) // 1))
-            yield Screen(start_s, start_s, lines, now.time_s, _is_plain(now.grey))
+            yield Screen(start_s, start_s, lines, after.time_s, _is_plain(now.grey, after.grey))
             num_reads_left, earliest_s = num_reads_left - has_print, now.time_s + 0.5
             is_in_line = _covered(lines, is_print.shape)
             known = _only(now.faint, (num_held >= _MIN_EDGES / 2) & has_print)
@@ -139,6 +141,8 @@ def _covered(lines: Iterable[TextLine], shape: tuple[int, ...]) -> Cells:
     return cells
 
 
-def _is_plain(grey: NDArray[np.int16]) -> bool:
-    cells = grey.reshape(len(grey) // _CELL_PX, _CELL_PX, -1, _CELL_PX)
-    return bool((np.ptp(cells, axis=(1, 3)) <= _EVEN_LEVELS).mean() >= _MIN_EVEN_SHARE)
+def _is_plain(earlier: NDArray[np.int16], grey: NDArray[np.int16]) -> bool:
+    shape = len(grey) // _CELL_PX, _CELL_PX, -1, _CELL_PX
+    is_even = np.ptp(grey.reshape(shape), axis=(1, 3)) <= _EVEN_LEVELS
+    is_still = np.abs(grey - earlier).reshape(shape).mean(axis=(1, 3)) <= _EVEN_LEVELS
+    return bool(is_even.mean() >= _MIN_EVEN_SHARE or is_still.mean() >= _MIN_STILL_SHARE)

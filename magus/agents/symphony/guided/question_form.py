@@ -101,7 +101,10 @@ def without_source(text: str) -> str:
 
 
 def subject_terms(text: str) -> list[str]:
-    return [term for term in search_terms(text) if term not in _ASKING.split()]
+    """The word "final" asks in "the final time", and names in "the final exam"."""
+    terms = [term for term in search_terms(text) if term not in _ASKING.split()]
+    is_in_a_name = not set(re.findall(r"\bthe final (\w+)", text.lower())).isdisjoint(terms)
+    return ["final"] * is_in_a_name + terms
 
 
 def form_of(question: str) -> Form:
