@@ -30,6 +30,7 @@ from bench import (
     library_scale,
     planning,
     pool_scaling,
+    quoting,
     reading,
     report,
     sample_picture,
@@ -189,6 +190,7 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "algorithm_1": lambda service, tmp: races.algorithm_1(service, _photos(7, tmp)),
     "decode_1": lambda service, _: races.decoding(service, 1),
     "decode_8": lambda service, _: races.decoding(service, 8),
+    "quoting": lambda service, scratch: quoting.measure(service, PROFILE, _photos(3, scratch)),
     "pool_scaling": lambda service, _: pool_scaling.measure(
         Checkpoint.open(PROFILE.model.name), service.placement, service.cache
     ),

@@ -25,8 +25,8 @@ TOTAL_S=525
 
 # In order of worth: a stage gets its own limit, or what is left of the total if that is less.
 MAIN=(tests model_tests doctor model decode search concurrent decode_int4 small)
-SWITCHES=(cascade_attention overlap_scheduling piecewise_graphs tower_graphs batched_sampling
-  stream_priority repack_on_device)
+SWITCHES=(cascade_attention overlap_scheduling speculative_decoding piecewise_graphs tower_graphs
+  batched_sampling stream_priority repack_on_device)
 EXTRAS=(kernels attention decode_int8 compiled_peer)
 QWEN=(qwen3_vl qwen3_5) # each saves its own weights
 ALL=("${MAIN[@]}" "${SWITCHES[@]}" "${EXTRAS[@]}" "${QWEN[@]}" wan tensorrt)

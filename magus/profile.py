@@ -168,6 +168,7 @@ class RuntimeSettings(_Section):
     recurrent_states: int = Field(16, ge=2, le=4096)
     step_tokens: int = Field(ge=1)
     batching: bool
+    speculative_decoding: bool = True
     fused_decoder: bool = True
     cuda_graphs: bool = True
     piecewise_graphs: bool = True

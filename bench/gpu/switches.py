@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from bench import quoting
 from bench.gpu import decode
 from bench.gpu.run import Figures, Run
 from bench.report import seconds
 from magus.benchmark.samples import draw
 from magus.benchmark.workloads import QUESTION
+from magus_runtime.llm.constraints import Constraint, Mask
 from magus_runtime.llm.local import LocalModel
 from magus_runtime.llm.messages import Message, Part, Prompt
 from magus_runtime.media import Picture
@@ -82,6 +84,31 @@ def _answer_beside_other_work(run: Run, runtime: dict[str, Any]) -> dict[str, fl
             return {"alone_ms": alone_ms, "beside_ms": answer_ms()}
 
 
+class _Dictation(Constraint):
+    """Random weights quote nothing of themselves."""
+
+    def __init__(self, model: LocalModel, text: str) -> None:
+        self._masks = [model.constraints.mask_of([t]) for t in model.tokenizer.encode_text(text)]
+
+    def mask(self) -> Mask:
+        return self._masks[0]
+
+    def advance(self, token: int) -> bool:
+        del self._masks[0]
+        return not self._masks
+
+
+def _forced_quotation(run: Run, runtime: dict[str, Any]) -> dict[str, float]:
+    page, runs = (quoting.PAGE[:20], 1) if run.tiny else (quoting.PAGE, _RUNS)
+    with run.service(**runtime) as service:
+        model = service.model()
+        replies = [
+            quoting.decode_s(model, _prompt(f"{number} {page}"), _Dictation(model, f" {page}"))
+            for number in range(1 + runs)
+        ]
+        return {"token_ms": median(1000 * s / (len(tokens) - 1) for s, tokens in replies[1:])}
+
+
 def _gptq_load(run: Run, runtime: dict[str, Any]) -> dict[str, float]:
     if runtime["repack_on_device"]:  # which comes first, and would pay for Triton's compiling
         with run.service("gptq", **runtime) as service:
@@ -93,6 +120,7 @@ def _gptq_load(run: Run, runtime: dict[str, Any]) -> dict[str, float]:
 WORKLOADS: dict[str, Workload] = {
     "cascade_attention": _decode_step(prefix_tokens=16_384),
     "overlap_scheduling": _decode_step(decode.SHORT_PROMPT_TOKENS),
+    "speculative_decoding": _forced_quotation,
     "piecewise_graphs": _prefill_steps,
     "tower_graphs": _photos_of_many_sizes,
     "batched_sampling": _decode_step(decode.SHORT_PROMPT_TOKENS, top_p=0.9),

@@ -26,6 +26,7 @@ from magus_kernels.delta_net import NO_STATE
 from magus_runtime.core.call import EncodedPrompt, RequestUsage
 from magus_runtime.core.executor import Executor
 from magus_runtime.core.priority import PriorityGate
+from magus_runtime.core.prompt_lookup import MAX_DRAFT_TOKENS, look_up
 from magus_runtime.core.recurrent_scheduler import RecurrentScheduler
 from magus_runtime.core.sampling import SamplingParams
 from magus_runtime.core.scheduler import Scheduler
@@ -60,7 +61,7 @@ class ToyDecoder:
         ends = {}
         for first, length, read, write in step.chunks.tolist():
             state = self.states[read] + step.embeddings[first : first + length].tolist()
-            ends[first + length - 1] = state
+            ends |= {first + i: state[: len(state) - length + i + 1] for i in range(length)}
             if write != NO_STATE:
                 self.states[write] = [99] if is_spoilt else state
         return ends
@@ -114,12 +115,14 @@ def alone(prompt, max_tokens, has_grammar):
 def generation(prompt, max_tokens, has_grammar=False, usage=None):
     constraint = NeverTwice() if has_grammar else Constraint()
     given = usage or RequestUsage(), EncodedPrompt(prompt), TOKENIZER, max_tokens, constraint
-    return GenerateCall(*given, SamplingParams())
+    call = GenerateCall(*given, SamplingParams())
+    call.takes_drafts = True
+    return call
 
 
-def loop_in_this_thread(overlaps, pool_tokens=200, step_tokens=50, num_states=0):
+def loop_in_this_thread(overlaps, pool_tokens=200, step_tokens=50, num_states=0, draft_rows=0):
     kind = partial(RecurrentScheduler, num_states=num_states) if num_states else Scheduler
-    scheduler = kind(pool_tokens, step_tokens, 1, lambda span: True)
+    scheduler = kind(pool_tokens, step_tokens, 1, lambda span: True, speculative_rows=draft_rows)
     with patch.object(threading.Thread, "start"):
         scheduler._placeholders = itertools.count(-(2**31) + 20, -1)  # as after days of serving
         return StepLoop(scheduler, Executor(ToyDecoder(), None), PriorityGate(), overlaps)
@@ -139,15 +142,24 @@ def drain(loop):
     overlaps=st.sampled_from([True, True, False]),
     pool_tokens=st.integers(14, 60),
     step_tokens=st.integers(1, 20),
+    draft_rows=st.sampled_from([0, 4, 16]),
     seed=st.integers(0, 10**6),
 )
 def test_each_call_gets_what_it_would_get_alone(
-    num_states, overlaps, pool_tokens, step_tokens, seed
+    num_states, overlaps, pool_tokens, step_tokens, draft_rows, seed
 ):
     rng = random.Random(seed)
-    loop = loop_in_this_thread(overlaps, pool_tokens, step_tokens, num_states)
+    loop = loop_in_this_thread(overlaps, pool_tokens, step_tokens, num_states, draft_rows)
     usages, wanted, may_fail = [RequestUsage() for _ in range(3)], {}, set()
     decoder, forward = loop.executor.decoder, loop.executor.forward
+
+    def draft(call, max_tokens):
+        """Right for a while, and then at random."""
+        if not call.takes_drafts or call.is_anticipated or rng.random() < 0.2:
+            return []
+        right = wanted[call][call.length - call.prompt_length :][: rng.randrange(6)]
+        tokens = right + rng.choices(range(VOCAB), k=rng.randrange(3))
+        return tokens[: min(max_tokens, len(call.keys) - call.length)]
 
     def has_just_ended(call):
         return call.is_anticipated and call.length - call.prompt_length > len(wanted[call])
@@ -158,7 +170,7 @@ def test_each_call_gets_what_it_would_get_alone(
         may_fail.update(plan.calls if decoder.fault else ())
         return forward(plan, previous)
 
-    loop.executor.forward = forward_and_note
+    loop.executor.forward, loop.scheduler._look_up = forward_and_note, draft
     for _ in range(30):
         for _ in range(rng.randrange(3)):
             prompt, usage = rng.choices([1, 2], k=rng.randint(1, 6)), rng.choice(usages)
@@ -206,6 +218,35 @@ def test_with_overlap_a_step_is_launched_before_the_last_is_waited_for(overlaps,
     loop.scheduler.add(generation(LONG_TALKER, 5))
     drain(loop)
     assert " ".join(events) == want
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("num_states", [0, 4])
+def test_a_reply_that_quotes_its_prompt_takes_few_steps(overlaps, num_states):
+    passage = random.Random(0).choices(range(1, VOCAB), k=80)
+
+    def quoting(tokens):
+        return np.eye(VOCAB, dtype=np.float32)[passage[len(tokens) - len(passage)]]
+
+    loop = loop_in_this_thread(overlaps, num_states=num_states, draft_rows=16)
+    loop.scheduler.add(call := generation(passage, len(passage)))
+    with patch(f"{__name__}.logits_after", quoting):
+        drain(loop)
+    assert call.future.result().tokens == passage
+    assert loop.steps_by_size.total() < len(passage) / 4
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=40), st.integers(1, 5), st.integers(1, 20))
+def test_a_draft_follows_the_last_of_the_longest_matches(tokens, min_match_tokens, max_tokens):
+    matches = [
+        (size, end)
+        for end in range(1, len(tokens))
+        for size in range(min_match_tokens, min(end, MAX_DRAFT_TOKENS) + 1)
+        if tokens[end - size : end] == tokens[-size:]
+    ]
+    size, end = max(matches, default=(0, 0))
+    want = (tokens[end:] * size)[: min(size, max_tokens)]
+    assert look_up(np.array(tokens), min_match_tokens, max_tokens) == want
 
 
 def test_a_reply_that_was_decoded_under_placeholders_is_found_in_the_cache():
