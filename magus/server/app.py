@@ -14,7 +14,7 @@ from magus.server.errors import ApiError, as_api_error
 from magus.server.gateway import Gateway, TheGateway
 from magus.server.middleware import Guard
 from magus.server.responses import error_response
-from magus.server.routes import ask, audio, chat, embeddings, files, library
+from magus.server.routes import ask, audio, chat, completions, embeddings, files, library, responses
 
 _STATIC = Path(__file__).with_name("static")
 
@@ -62,7 +62,7 @@ def make_app(gateway: Gateway, api_key: str | None, is_local: bool) -> FastAPI:
     )
     app.state.gateway = gateway
     app.include_router(router)
-    for routes in (chat, ask, files, library, audio, embeddings):
+    for routes in (chat, responses, completions, ask, files, library, audio, embeddings):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.add_middleware(Guard, gateway, api_key, is_local)

@@ -10,6 +10,7 @@ from magus.server.attachments import Attachments
 from magus.server.errors import ApiError, refused
 from magus.server.schemas import ContentPart
 from magus_runtime.llm.messages import Message
+from magus_runtime.llm.tools.prompts import calls_as_text
 
 _WORDLESS = "Describe this, and answer anything that it asks."
 _MAX_SHOWN = 8  # of the files that were made in earlier turns, the latest
@@ -21,19 +22,20 @@ async def turns_of(
 ) -> list[InputMessage]:
     """`field` is where the request has them."""
     turns = []
-    for i, message in enumerate(messages):
-        parts: list[str | Path] = []
+    for i in _with_results_in_order(messages, field):
+        message, parts = messages[i], list[str | Path]()
         for j, part in enumerate(message.parts):
-            param = f"{field}.{i}.content.{j}"
+            param = part.param or f"{field}.{i}.content.{j}"
             if (source := part.source) is None:
                 follows_text = bool(parts) and isinstance(parts[-1], str)
                 parts.append("\n" * follows_text + (part.text or ""))
-            elif message.role != "user":
-                raise refused(param, "only the user's messages can hold media")
+            elif message.role not in ("user", "tool"):
+                raise refused(param, "only the user's and the tools' messages can hold media")
             else:
                 parts.append(await attachments.add(source, param))
         turns.append(message.with_parts(parts or [""]))
     if is_searched:
+        turns = calls_as_text(turns)
         await _show_what_was_made(turns, attachments)
     return turns
 
@@ -57,6 +59,27 @@ def link_to(artifact: dict[str, Any]) -> str:
     """In Markdown, with no character of the prompt that could be markup."""
     words = " ".join(re.findall(r"\w+[,.]?", artifact["prompt"]))[:300]
     return "!" * (artifact["modality"] == "image") + f"[{words}]({artifact['url']})"
+
+
+def _with_results_in_order(messages: list[Message[ContentPart]], field: str) -> list[int]:
+    """Their indices. Most chat templates match a result to its call only by their order."""
+    order: list[int] = []
+    awaited: list[tuple[str, int]] = []  # the id of a call, and its result's place in `order`
+    for index, message in enumerate(messages):
+        if message.role != "tool":
+            if awaited:
+                break
+            awaited = [(call.id, index + 1 + at) for at, call in enumerate(message.tool_calls)]
+            order += [index] * (1 + len(awaited))
+        elif found := next((each for each in awaited if each[0] == message.tool_call_id), None):
+            awaited.remove(found)
+            order[found[1]] = index
+        else:
+            id_ = message.tool_call_id
+            raise refused(field, f"the result for {id_!r:.80} does not follow a call with that id")
+    if awaited:
+        raise refused(field, f"the call {awaited[0][0]!r:.80} is not followed by its result")
+    return order
 
 
 async def _show_what_was_made(turns: list[InputMessage], attachments: Attachments) -> None:

@@ -37,6 +37,16 @@ def event(data: object, name: str | None = None) -> str:
     return f"event: {name}\n" * bool(name) + f"data: {json.dumps(data)}\n\n"
 
 
+def openai_usage(usage: dict[str, Any]) -> dict[str, Any]:
+    thought = {"completion_tokens_details": {"reasoning_tokens": usage.get("thought_tokens")}}
+    return {
+        "prompt_tokens": usage["prompt_tokens"],
+        "completion_tokens": usage["generated_tokens"],
+        "total_tokens": usage["prompt_tokens"] + usage["generated_tokens"],
+        "prompt_tokens_details": {"cached_tokens": usage["cached_tokens"]},
+    } | (thought if usage.get("thought_tokens") else {})
+
+
 async def items_of(
     work: Work[T], patience_s: float | None = None
 ) -> AsyncGenerator[T | None, None]:

@@ -1,7 +1,7 @@
 """The bodies of requests. What changes nothing is let through, and what is not built is refused."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import (
@@ -12,27 +12,52 @@ from pydantic import (
     Field,
     GetCoreSchemaHandler,
     GetPydanticSchema,
-    field_validator,
     model_validator,
 )
-from pydantic_core import CoreSchema
+from pydantic_core import CoreSchema, from_json
 
 from magus.pipeline.question import LETTERS
-from magus.profile import Profile, SearchOptions, ServeSettings
+from magus.profile import SearchOptions, ServeSettings
 from magus.server.errors import refused
 from magus.server.json_body import SPARE_CHARS
-from magus_runtime.llm.messages import Message
+from magus_runtime.llm.messages import Message, ToolCall
+from magus_runtime.llm.tools.formats import TOOL_NAME
 
-_MAX_SCHEMA_CHARS = 32_000
-_MAX_FIELDS, _MAX_PARTS, _MAX_TOOLS = 128, 4096, 1024  # checking more would hold up the loop
-# For each `reasoning_effort`. The greater ones get all that the server allows.
-_EFFORT_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048}
+_MAX_FIELDS, _MAX_PARTS, MAX_MESSAGES = 128, 4096, 1024  # checking more would hold up the loop
 
 Text = Annotated[str, Field(min_length=0)]  # with a constraint, pydantic checks that it is Unicode
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+FileId = Annotated[str, Field(pattern="^file-")]
+ToolName = Annotated[str, Field(pattern=f"^{TOOL_NAME}$")]
 
 
-class _Body(BaseModel):
+def one_of(*supported: str) -> AfterValidator:
+    """Unlike a `Literal`, it names what it refuses."""
+
+    def check(given: str) -> str:
+        if given not in supported:
+            raise ValueError(f"{given!r:.80} is not supported; use {' or '.join(supported)}")
+        return given
+
+    return AfterValidator(check)
+
+
+def json_object(text: str) -> str:
+    """Valid Unicode, with finite numbers, and not nested so deeply that walking it would fail."""
+    try:
+        is_object = isinstance(from_json(text := text.strip() or "{}", allow_inf_nan=False), dict)
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    if not is_object:
+        raise ValueError("it is not a JSON object")
+    return text
+
+
+Arguments = Annotated[Text, AfterValidator(json_object)]
+FunctionType = Annotated[str, one_of("function")]
+
+
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 
     ignored: ClassVar[tuple[str, ...]] = ()
@@ -54,7 +79,7 @@ class _Body(BaseModel):
         return given
 
 
-class Link(_Body):
+class Link(Body):
     ignored = ("format",)
     url: Text
     detail: Literal["auto", "low", "high"] = "auto"
@@ -69,18 +94,18 @@ AnyLink = Annotated[
 ]
 
 
-class Audio(_Body):
+class Audio(Body):
     ignored = ("format",)  # a file is read by its content
     data: Text
 
 
-class FilePart(_Body):
+class FilePart(Body):
     ignored = ("filename",)
-    file_id: Annotated[str, Field(pattern="^file-")] | None = None
+    file_id: FileId | None = None
     file_data: Text | None = None
 
 
-class ContentPart(_Body):
+class ContentPart(Body):
     ignored = ("cache_control", "uuid")  # other servers' hints for their caches
     type: Literal["text", "image_url", "video_url", "audio_url", "input_audio", "file"]
     text: Text | None = None
@@ -89,6 +114,7 @@ class ContentPart(_Body):
     audio_url: AnyLink = None
     input_audio: Audio | None = None
     file: FilePart | None = None
+    _param: str = ""
 
     @model_validator(mode="after")
     def _has_its_field(self) -> "ContentPart":
@@ -97,6 +123,15 @@ class ContentPart(_Body):
         if self.file and len(self.file.model_fields_set) != 1:
             raise ValueError("a file has either file_id or file_data")
         return self
+
+    def named(self, param: str) -> "ContentPart":
+        """For a request that has it elsewhere than in a list of messages."""
+        self._param = param
+        return self
+
+    @property
+    def param(self) -> str:
+        return self._param
 
     @property
     def source(self) -> str | None:
@@ -114,28 +149,53 @@ def _as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class _MessageJson(_Body):
+class _Called(Body):
+    ignored = ("parsed_arguments",)
+    name: ToolName
+    arguments: Arguments = "{}"
+
+
+class _CallJson(Body):
+    ignored = ("index",)
+    type: FunctionType = "function"
+    id: Annotated[str, Field(max_length=256)]
+    function: _Called
+
+
+class _MessageJson(Body):
     """Only the check of its JSON. What the routes get is a `Message`."""
 
-    ignored = ("name", "annotations", "parsed", "reasoning", "reasoning_content", "cache_control")
-    neutral = {"tool_calls": ([],)}
-    role: Literal["system", "developer", "user", "assistant"]
+    ignored = ("name", "annotations", "parsed", "cache_control", "reasoning_details", "thinking")
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[ContentPart],
         BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
     ] = []
+    tool_calls: list[_CallJson] = []
+    tool_call_id: Text | None = None
+    reasoning_content: Text = ""
+    reasoning: Text | dict[str, Any] | list[Any] = ""
 
     def as_message(self) -> Message[ContentPart]:
-        return Message("system" if self.role == "developer" else self.role, self.content)
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant's messages have tool_calls")
+        if (self.tool_call_id is None) == (self.role == "tool"):
+            raise ValueError("a tool's message has a tool_call_id, and no other has")
+        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        thoughts = self.reasoning_content or self.reasoning
+        kept = thoughts if calls and isinstance(thoughts, str) else ""  # a model goes on from those
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, self.content, calls, self.tool_call_id, kept)
 
 
 def _from_json(_: object, schema_of: GetCoreSchemaHandler) -> CoreSchema:
     return schema_of(Annotated[_MessageJson, AfterValidator(_MessageJson.as_message)])
 
 
-def _with_few_parts(messages: object) -> object:
+def with_few_parts(messages: object) -> object:
     if isinstance(messages, list):
-        contents = [message.get("content") for message in messages if isinstance(message, dict)]
+        keys = ("content", "tool_calls", "output")
+        contents = [each.get(key) for each in messages if isinstance(each, dict) for key in keys]
         if sum(len(content) for content in contents if isinstance(content, list)) > _MAX_PARTS:
             raise ValueError(f"they have more than {_MAX_PARTS} parts")
     return messages
@@ -143,41 +203,24 @@ def _with_few_parts(messages: object) -> object:
 
 Messages = Annotated[
     list[Annotated[Message[ContentPart], GetPydanticSchema(_from_json)]],
-    Field(max_length=1024),
-    BeforeValidator(_with_few_parts),
+    Field(max_length=MAX_MESSAGES),
+    BeforeValidator(with_few_parts),
 ]
 
 
-class JsonSchema(_Body):
-    ignored = ("name", "description", "strict")  # it always is strict
-    definition: dict[str, Any] = Field({}, alias="schema")
+def texts_of(messages: Iterable[Message[ContentPart]]) -> Iterator[str]:
+    for message in messages:
+        yield from (part.text or "" for part in message.parts)
+        yield from (message.thoughts, *(call.arguments for call in message.tool_calls))
 
 
-class ResponseFormat(_Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    def wanted(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return None if self.type == "text" else {"type": "object"}
-        if self.json_schema is None:
-            raise refused("response_format.json_schema", "it is missing")
-        if len(json.dumps(self.json_schema.definition)) > _MAX_SCHEMA_CHARS:
-            raise refused("response_format", f"a schema may have {_MAX_SCHEMA_CHARS:,} characters")
-        return self.json_schema.definition
-
-
-class StreamOptions(_Body):
+class StreamOptions(Body):
     ignored = ("include_obfuscation",)
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class TemplateOptions(_Body):
-    enable_thinking: bool | None = None
-
-
-class SearchFields(_Body):
+class SearchFields(Body):
     """The options of `magus ask`."""
 
     threshold: float | None = None
@@ -221,101 +264,6 @@ class AskBody(PlanFields):
     conversational: bool = False
     markdown: bool = False
     ignore_eos: bool = False
-
-
-class FindBody(_Body):
-    ignored = ("user",)
-    query: Text
-    files: Annotated[list[Text], Field(max_length=_MAX_PARTS)] | None = None
-    top: int = Field(10, ge=1, le=100)
-    stream: bool = False
-    encoding: Text | None = None
-    language: Text | None = None
-
-
-def _as_list(stop: object) -> object:
-    return [stop] if isinstance(stop, str) else stop
-
-
-class ChatBody(PlanFields):
-    ignored = (
-        *("user", "safety_identifier", "metadata", "service_tier", "parallel_tool_calls"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"),
-        "cache_prompt",
-    )
-    neutral = {
-        "n": (1,),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "logit_bias": ({},),
-        "modalities": (["text"],),
-        "store": (False,),
-        "verbosity": ("medium",),
-        # Those of vLLM, SGLang and llama.cpp.
-        "top_k": (-1, 0),
-        **dict.fromkeys(("min_p", "min_tokens", "top_a", "mirostat"), (0,)),
-        **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty"), (1,)),
-        **dict.fromkeys(("typical_p", "tfs_z", "best_of"), (1,)),
-        **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
-        **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
-        **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-    }
-    model: Text
-    messages: Messages = Field(min_length=1)
-    stream_options: StreamOptions = StreamOptions()
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=256)]],
-        Field(max_length=16),
-        BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
-    ] = []
-    ignore_eos: bool = False
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    thinking_token_budget: Annotated[int, Field(ge=0)] | None = None
-    tools: list[dict[str, Any]] = Field([], max_length=_MAX_TOOLS)
-    functions: list[dict[str, Any]] = Field([], max_length=_MAX_TOOLS)
-    tool_choice: Literal["none", "auto"] = "auto"
-    function_call: Literal["none", "auto"] = "auto"
-
-    @field_validator("tool_choice", "function_call", mode="before")
-    @classmethod
-    def _demands_no_call(cls, choice: object) -> object:
-        if choice not in ("none", "auto"):
-            raise ValueError('this server calls no tools, so it can only be "none" or "auto"')
-        return choice
-
-    @property
-    def token_ceiling(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
-
-    def thinking_tokens(self, profile: Profile) -> int | None:
-        """None leaves it to the profile. Of several fields, the most sparing counts."""
-        own, is_on = profile.model.thinking_tokens, self.chat_template_kwargs.enable_thinking
-        limit = max(own, profile.serve.max_tokens)
-        effort = self.reasoning_effort and _EFFORT_TOKENS.get(self.reasoning_effort, limit)
-        given = effort, self.thinking_token_budget, 0 if is_on is False else None
-        if budgets := [budget for budget in given if budget is not None]:
-            return min(limit, *budgets)
-        return own or limit if is_on else None
-
-    @property
-    def parts(self) -> list[ContentPart]:
-        return [part for message in self.messages for part in message.parts]
-
-    @property
-    def wanted_detail(self) -> str | None:
-        """The request's, or else the most that any of its images asks for."""
-        asked = {part.image_url.detail for part in self.parts if part.image_url}
-        return self.detail or ("high" if "high" in asked else "low" if asked == {"low"} else None)
 
 
 class ImageBody(SearchFields):

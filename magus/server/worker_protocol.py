@@ -10,6 +10,7 @@ from magus.pipeline.request import AskRequest
 from magus.pipeline.trace import EventListener
 from magus.profile import SearchOptions, SearchSettings
 from magus_runtime.core.sampling import SamplingParams
+from magus_runtime.llm.tools.reader import ToolUse
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class CompletionRequest:
     n: int = 1
     raw_prompts: Sequence[str | Sequence[int]] = ()  # in place of `messages`
     echo: bool = False  # of a raw prompt
+    tool_use: ToolUse | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class TranscriptionRequest:
     path: Path
     name: str  # as the client knows it
     language: str | None
+    prompt: str
 
 
 @dataclass(frozen=True)

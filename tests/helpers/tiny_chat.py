@@ -76,7 +76,7 @@ def _save(folder, model, processor):
 
 
 def save_text_model(folder, template, kind="qwen3", **keys):
-    config = transformers.AutoConfig.for_model(kind, **_TEXT, head_dim=16, **keys)
+    config = transformers.AutoConfig.for_model(kind, **_TEXT | keys, head_dim=16)
     model = transformers.AutoModelForCausalLM.from_config(config)
     return _save(folder, model, make_tokenizer(template))
 

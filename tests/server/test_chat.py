@@ -248,11 +248,9 @@ def test_nulls_and_neutral_values_change_nothing(server):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"n": 2}, "n can only be 1"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"tools": [{"type": "function"}], "tool_choice": "required"}, "calls no tools"),
-        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "calls no tools"),
-        ({"top_k": 5}, "top_k can only be -1"),
+        ({"model": "magus", "n": 2}, "n: a search makes many calls"),
+        ({"model": "magus", "frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"typical_p": 0.5}, "typical_p can only be 1"),
         ({"best_guess": 5}, "best_guess: this is not supported"),
         ({"temperature": 3}, "temperature"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -305,8 +303,9 @@ def test_what_ordinary_clients_add_changes_nothing(server, photos, model):
         assert reply(url, top_k=0, min_p=0.0, repetition_penalty=1.0) == (text, warnings)
     tools = [{"type": "function", "function": {"name": "ring"}}]
     assert reply(plain, tools=tools, tool_choice="none") == (text, warnings)
-    offered = reply(plain, tools=tools)
-    assert (offered[0], "calls no tools" in offered[1]) == (text, True)
+    if model == "magus":
+        offered = reply(plain, tools=tools)
+        assert (offered[0], "calls no tools" in offered[1]) == (text, True)
 
 
 @pytest.mark.parametrize("model", ["magus", "magus-base"])

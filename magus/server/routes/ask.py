@@ -16,7 +16,7 @@ from magus.server import conversation, markdown
 from magus.server.errors import refused, require_model
 from magus.server.gateway import TheGateway
 from magus.server.responses import CancellableResponse, event
-from magus.server.schemas import AskBody, ImageBody, require_within
+from magus.server.schemas import AskBody, ImageBody, require_within, texts_of
 
 router = APIRouter(prefix="/v1")
 
@@ -25,8 +25,7 @@ router = APIRouter(prefix="/v1")
 async def ask(body: AskBody, request: Request, gateway: TheGateway) -> Response:
     settings = gateway.profile.search_with(body.options(gateway.profile.serve))
     earlier = [part for message in body.history for part in message.parts]
-    texts = [body.question, *(part.text or "" for part in earlier)]
-    body.require_short(texts, gateway.profile.serve)
+    body.require_short([body.question, *texts_of(body.history)], gateway.profile.serve)
     num_files = len(body.media) + sum(part.type != "text" for part in earlier)
 
     async def work(send: Callable[[str], None]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ grammar can express, and which `unique_items.py` enforces beside it.
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import reduce
 from itertools import count
 from typing import Any
@@ -88,10 +89,8 @@ def inlined(root: Schema) -> Schema:
             return schema
         new, reference = dict(schema), schema.get("$ref")
         if isinstance(reference, str) and reference not in within and next(numbers) < _MAX_INLINED:
-            found = target(new.pop("$ref"), root)
-            return (
-                written_out(found | new, (*within, reference)) if isinstance(found, dict) else new
-            )
+            with suppress(LookupError, ValueError, TypeError):  # the grammar names a broken one
+                return written_out(target(new.pop("$ref"), root) | new, (*within, reference))
         match new.get("anyOf"), new.get("type"):
             case [dict() as one, {"type": "null"}] | [{"type": "null"}, dict() as one], _:
                 del new["anyOf"]

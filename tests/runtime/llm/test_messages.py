@@ -119,7 +119,7 @@ def test_tool_calls_reach_the_template_as_in_transformers(tiny_qwen2, tmp_path):
         "{% for c in m.tool_calls %}{{ c.id }}={{ c.function.name }}{{ c.function.arguments }}"
         "{% endfor %}{% endfor %}"
     )
-    call = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"s": 4}'}}
+    call = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": {"s": 4}}}
     chat = [
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "A door.", "tool_call_id": "c1"},

@@ -90,7 +90,7 @@ class JsonArguments:
         return f'"\\"" {key} {literal(chr(34) + self._colon)} {self._value(schema)}'
 
     def _members(self, schema: Schema, member: Callable[[str, Schema], str], comma: str) -> str:
-        """Each listed property at most once, and each required one for sure."""
+        """Each listed property at most once, and each required one before any unlisted one."""
         listed, required = schema.get("properties", {}), set(schema.get("required", ()))
         names = [name for name in listed if any(self._alternatives(listed[name]))]
         names.sort(key=lambda name: name not in required)
@@ -101,18 +101,18 @@ class JsonArguments:
             f"{comma} {rule} {rest}::set_bit({bit}) %if bit_clear({bit})"
             for bit, rule in enumerate(own)
         ]
+        if_complete = f" %if is_ones([0:{len(required)}])" * bool(required)
         if any(self._alternatives(others := schema.get("additionalProperties", True))):
             unlisted = f" & ~({' | '.join(map(literal, listed))})" if listed else ""
             self.rules.append(f"{rest.upper()}: /{_KEY}/{unlisted}")
             other = self._rule(member(rest.upper(), others))
             if not own:
                 return f"({other} ({comma} {other})*)?"
-            first.append(f"{other} {rest}::0x0")
-            later.append(f"{comma} {other} {rest}::_")
+            first += [] if required else [f"{other} {rest}::0x0"]
+            later.append(f"{comma} {other} {rest}::_{if_complete}")
         if not own:
             return ""
-        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
-        self.rules.append(f"{rest}::_: " + "\n | ".join([end, *later]))
+        self.rules.append(f"{rest}::_: " + "\n | ".join([f'""{if_complete}', *later]))
         return self._rule(" | ".join(first)) + "?" * (not required)
 
     def _is(self, schema: Schema, kind: str) -> bool:
