@@ -133,13 +133,13 @@ class _Output:
         self._response |= {"status": status} | fields
         self._emit(status, response=self._response)
 
-    def _emit_part(self, name: str, **fields: object) -> None:
+    def _emit_part(self, name: str, /, **fields: object) -> None:
         self._emit_item(name, content_index=0, **fields)
 
-    def _emit_item(self, name: str, **fields: object) -> None:
+    def _emit_item(self, name: str, /, **fields: object) -> None:
         self._emit(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
-    def _emit(self, name: str, **fields: object) -> None:
+    def _emit(self, name: str, /, **fields: object) -> None:
         if self._is_streamed:
             head = {"type": f"response.{name}", "sequence_number": next(self._numbers)}
             self._send(event(head | fields, f"response.{name}"))

@@ -240,7 +240,7 @@ def test_an_inlined_schema_shows_what_references_and_unions_hide():
     pairs = {f"d{i}": of(**{k: {"$ref": f"#/$defs/d{i + 1}"} for k in "ab"}) for i in range(40)}
     assert (
         len(json.dumps(inlined({"$ref": "#/$defs/d0", "$defs": pairs}))) < 20_000
-    )  # d40 is missing
+    )
 
 
 def history(text, tool):
