@@ -25,6 +25,8 @@ from magus_runtime.media import MediaError, Picture
 from magus_runtime.media.layout import Box
 
 _MIN_CHANCE = 0.25  # that a frame shows the query, for a match
+# SigLIP learnt the odds of being a frame's one caption among thousands. To be in it takes less.
+_CAPTION_LOG_ODDS = 6
 _ALIKE = 0.7  # the cosine at which a frame is as likely as not to show what an example does
 _SCATTERED = 0.8  # what a query's words are worth apart, against its phrase
 _DECAY = 0.85  # with each place in a source's ranking, so that no source crowds out the others
@@ -59,6 +61,8 @@ class LibrarySearch:
         rankings = [*map(self._read, self._texts.sources), self._seen(top)]
         ranked = heapq.merge(*map(_decayed, rankings), key=lambda pair: pair[0], reverse=True)
         hits = [hit for _, hit in islice(ranked, top)]
+        if any(hit.text and hit.score == 1 for hit in hits):  # then the nearest frames are noise
+            hits = [hit for hit in hits if hit.is_match]
         failures = (
             text for text in self._texts.failures.values() if text not in self._files.errors
         )
@@ -139,23 +143,25 @@ class LibrarySearch:
             span_s = -math.inf, math.inf  # a picture's one range ends at 0
             found = frames.hits(scores, embedder.logit_scale, top, span_s)
             ranges += [(hit, path, frames) for hit in found]
-        for (start_s, end_s, score, samples), path, frames in sorted(
-            ranges, key=lambda found: -found[0].similarity
-        ):
-            if isinstance(self._query, Picture):
-                why, log_odds = "looks like the example", embedder.logit_scale * (score - _ALIKE)
-            else:
-                own, vector = (
-                    frames.vectors[samples.start : samples.stop].float(),
-                    self._vector()[0],
-                )
-                best = own[(own @ vector).argmax()]
-                why, log_odds = f"looks like {self._query}", embedder.log_odds(best, vector)
+        ranges.sort(key=lambda found: -found[0].similarity)
+        sought = "the example" if isinstance(self._query, Picture) else self._query
+        for (start_s, end_s, score, samples), path, frames in ranges:
+            log_odds = self._log_odds(frames.vectors[samples.start : samples.stop].float(), score)
             chance, page = (1 + math.tanh(log_odds / 2)) / 2, None if frames.duration_s else 1
-            yield (
-                chance,
-                Hit(path, start_s, end_s, score, why, page, is_match=chance >= _MIN_CHANCE),
-            )
+            why, is_match = f"looks like {sought}", chance >= _MIN_CHANCE
+            yield chance**2, Hit(path, start_s, end_s, score, why, page, is_match=is_match)
+
+    def _log_odds(self, frames: Tensor, similarity: float) -> float:
+        """That the best of them shows the query."""
+        embedder, (query,) = self._embedder, self._vector()
+        if isinstance(self._query, Picture):
+            return embedder.logit_scale * (similarity - _ALIKE)
+        relative = embedder.log_odds(frames[(frames @ query).argmax()], query)
+        if embedder.logit_bias is None:
+            return relative
+        # A name or a number shows nothing, and yet may fit a frame better than "a photo" does.
+        absolute = embedder.logit_scale * similarity + embedder.logit_bias + _CAPTION_LOG_ODDS
+        return min(relative, absolute)
 
     def _read(self, source: Source) -> _Ranking:
         stems, listed = self._stems[source], list[Hit]()

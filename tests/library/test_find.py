@@ -108,6 +108,14 @@ def test_sources_take_turns_and_half_a_query_comes_after_a_sight(shelf, folder):
     assert shelf.found.hits  # the nearest, though it is no match
 
 
+def test_a_sight_must_also_be_likely_by_the_models_own_odds(shelf, folder, monkeypatch):
+    monkeypatch.setattr(Embedder, "log_odds", lambda *_: 5)  # it beats every commonplace
+    monkeypatch.setattr(Embedder, "logit_bias", -30)
+    assert shelf.find("green") == [("walk.mp4", "seen", 6)]
+    assert shelf.find("ferry at noon") == [("walk.mp4", "said", 1)]
+    assert len(shelf.found.hits) == 1  # the nearest frames are left out
+
+
 def test_files_that_change_are_read_again(shelf, folder):
     Image.fromarray(videos.picture("pink")).save(folder / "photo.png")
     assert shelf.find("pink ferry") == [("photo.png", "seen", 1), ("walk.mp4", "said", 1)]
@@ -168,8 +176,8 @@ def test_subtitles_of_an_unknown_encoding_leave_the_frames(magus, folder):
     status, out, err = magus("find", "green", folder, "--top", 1)
     assert (status, out.endswith("walk.mp4: seen\n"), "--encoding" in err) == (0, True, True)
     out = magus("find", "deja vu", folder, "--top", 2, "--encoding", "windows-1252")[1]
-    said, nearest = (line.partition("walk.mp4: ")[2] for line in out.splitlines())
-    assert (said[:10], "\x1b" in said, nearest) == ('said "déjà', False, "seen (no clear match)")
+    assert ('walk.mp4: said "déjà' in out, "\x1b" in out) == (True, False)
+    assert magus("find", "kite", folder, "--top", 1)[1].endswith(": seen (no clear match)\n")
 
 
 def test_an_example_is_found_and_its_clip_replaces_nothing(magus, folder, tmp_path):

@@ -65,6 +65,12 @@ class Embedder:
         """What a difference of 1 in similarity is worth in log odds."""
         return float(self._checkpoint.tensor("logit_scale").float().exp())
 
+    @cached_property
+    def logit_bias(self) -> float | None:
+        """With it, SigLIP gives the log odds that a text is a frame's caption. CLIP has none."""
+        is_siglip = self._checkpoint.config.is_siglip
+        return float(self._checkpoint.tensor("logit_bias").float()) if is_siglip else None
+
     def frame_size(self, width: int, height: int) -> tuple[int, int]:
         """To decode a video at. SigLIP takes it stretched to a square, and CLIP unstretched."""
         config = self._checkpoint.config

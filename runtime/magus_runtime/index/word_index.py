@@ -23,6 +23,7 @@ FILE = "passages.json"
 _MIN_COVERAGE = 0.5
 _RESPELLED_CHARS, _MIN_LIKENESS = range(6, 41), 0.88
 _MAX_QUERY_CHARS = 4000
+_WITHIN_NUMBER = re.compile(r"(?<=\d)[-.,:/](?=\d)")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 
 
@@ -68,7 +69,8 @@ class PassageMatch(NamedTuple):
 
 class WordQuery:
     def __init__(self, text: str) -> None:
-        terms = search_terms(_folded(text))
+        # A price or a date is one term, whose parts the stemmer splits again.
+        terms = search_terms(_WITHIN_NUMBER.sub("_", _folded(text)))
         whole, joined, *stems = stemmed([text[:_MAX_QUERY_CHARS], " ".join(terms), *terms])
         self._phrases = [phrase for phrase in (whole, joined) if phrase.strip()]
         # stem -> word. A query of nothing but small words, as "to be or not to be", is one term.
