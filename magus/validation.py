@@ -32,10 +32,11 @@ def validate(model: type[M], data: Mapping[str, Any], source: str = "", strict: 
     try:
         return model.model_validate(data, strict=strict)
     except ValidationError as error:
-        raise InputError(source + _describe(model, error)) from None
+        raise InputError(source + describe(error, model)) from None
 
 
-def _describe(model: Any, error: ValidationError) -> str:
+def describe(error: ValidationError, model: Any = None) -> str:
+    """Its first fault. `model` is needed if it forbids unknown keys."""
     fault = error.errors()[0]
     keys = [key for key in fault["loc"] if isinstance(key, str)]
     name = ".".join(keys)

@@ -44,13 +44,14 @@ class Folders:
             raise unreadable(name, f"it may be {' or '.join(map(str, found))}; give one of those")
         return found[0]
 
-    def media(self, names: Sequence[str], errors: list[str]) -> Iterator[Path]:
-        """The files so named, and the media in the folders so named. By default all of it."""
+    def media(
+        self, names: Sequence[str], errors: list[str], kinds: tuple[str, ...] = get_args(Kind)
+    ) -> Iterator[Path]:
+        """The files so named, and those of these kinds in the folders so named, or else in all."""
         seen = set[Path]()  # one folder may lie in another
         for place in list(map(self.resolve, names)) or self.roots:
-            paths = filter(_is_media, self._walk([place], errors)) if place.is_dir() else [place]
-            for path in paths:
-                if path not in seen:
+            for path in self._walk([place], errors) if place.is_dir() else [place]:
+                if path not in seen and (path == place or _is_among(path, kinds)):
                     seen.add(path)
                     yield path
 
@@ -90,14 +91,14 @@ def _as_typed(path: Path) -> str:
     return unicodedata.normalize("NFC", printable(path))
 
 
-def _is_media(path: Path) -> bool:
+def _is_among(path: Path, kinds: tuple[str, ...]) -> bool:
     with suppress(OSError):
         status = path.stat()
-        return _is_media_while(str(path), (status.st_size, status.st_ctime_ns))
+        return _is_among_while(str(path), kinds, (status.st_size, status.st_ctime_ns))
     return False
 
 
 @lru_cache(100_000)
-def _is_media_while(path: str, state: object) -> bool:
+def _is_among_while(path: str, kinds: tuple[str, ...], state: object) -> bool:
     """Reading each file's headers would take longer than a search."""
-    return is_among(path, get_args(Kind))
+    return is_among(path, kinds)

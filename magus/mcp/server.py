@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
+from pydantic import ValidationError
 
 from magus.mcp.folders import printable
 from magus.mcp.progress import Progress
 from magus.mcp.tools import Tools
-from magus.validation import unknown
+from magus.validation import describe, unknown
 from magus_engines.errors import MagusError, first_line, is_out_of_memory
 from magus_runtime.media.files import readable_folders
 
@@ -29,7 +30,9 @@ _READ_ONLY = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 class Server(MCPServer[None]):
     def __init__(self, tools: Tools) -> None:
         self._roots = tools.folders.roots
-        self._running = asyncio.Semaphore(tools.profile.serve.max_running)
+        limits = tools.profile.serve
+        self._running = asyncio.Semaphore(limits.max_running)
+        self._admitted = asyncio.Semaphore(limits.max_running + limits.max_queued)
         super().__init__(
             "magus",
             instructions=printable(_INSTRUCTIONS.format(", ".join(map(str, self._roots)))),
@@ -53,17 +56,28 @@ class Server(MCPServer[None]):
             known = list(tool.input_schema["properties"])
             if tool.name == name and (wrong := sorted(arguments.keys() - known)):
                 raise ToolError(unknown("argument", wrong[0], known))
+        if self._admitted.locked():
+            raise ToolError("the queue is full; try again when some calls have finished")
         readable_folders.set(self._roots)
         try:
-            async with self._running:
+            async with self._admitted, self._running:
                 return await super().call_tool(name, arguments, context)
-        except UnexpectedToolError as error:  # whose cause the SDK would only log
-            cause = error.__cause__
-            if isinstance(cause, MagusError | OSError):
-                raise ToolError(printable(cause)) from None
-            if isinstance(cause, Exception) and is_out_of_memory(cause):
-                raise ToolError(f"out of memory ({first_line(cause)})") from None
-            raise
+        except ToolError as error:
+            raise _with_its_cause(error) from error.__cause__
+
+
+def _with_its_cause(error: ToolError) -> ToolError:
+    """In our words. The SDK logs the traceback of an `UnexpectedToolError`, and tells no cause."""
+    cause = error.__cause__
+    if isinstance(cause, MagusError | OSError):
+        return ToolError(printable(cause))
+    if not isinstance(cause, Exception):
+        return error
+    if isinstance(cause, ValidationError) and not isinstance(error, UnexpectedToolError):
+        return ToolError(describe(cause))
+    if is_out_of_memory(cause):
+        return ToolError(f"out of memory ({first_line(cause)}); free some and try again")
+    return UnexpectedToolError(f"magus failed with {type(cause).__name__}; its log has the detail")
 
 
 def serve(tools: Tools) -> NoReturn:

@@ -7,6 +7,7 @@ What needs torch is imported in the first call that needs a model, so that the s
 import threading
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from math import inf
 from pathlib import Path
@@ -34,10 +35,13 @@ _PAGE_FILES, _PAGE_BYTES = 100, 24_000  # at most about 10,000 tokens
 _CUE_CHARS = 2000
 _CUE_JSON_BYTES = 48  # around its text
 _MAX_HITS = 30
+_NO_MEDIA = "media is empty, so no file was read for this answer; `find` lists the files"
 
 _ONE_OR_MORE = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 Names = Annotated[list[str], _ONE_OR_MORE]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Times = Annotated[list[Seconds], Field(max_length=MAX_PICTURES), _ONE_OR_MORE]
+Pages = Annotated[list[int], Field(max_length=MAX_PICTURES), _ONE_OR_MORE]
 OneFile = Annotated[str, Field(description="The path of the file.")]
 Offset = Annotated[int, Field(ge=0, le=10**9, description="The next_offset of the call before.")]
 Language = Annotated[str | None, Field(description="The spoken language. By default detected.")]
@@ -80,7 +84,7 @@ class Tools:
             answer=answer.text,
             confidence=answer.confidence,
             evidence=[replies.Evidence(**_place(each)) for each in answer.evidence[:_MAX_HITS]],
-            warnings=answer.warnings,
+            warnings=[_NO_MEDIA] * (not paths) + answer.warnings,
         )
 
     async def find(
@@ -108,17 +112,18 @@ class Tools:
         A file's first search indexes it, which can take minutes, so in a large folder give media.
         """
         errors: list[str] = []
-        paths = self.folders.media(media or (), errors)
+        in_folders = partial(self.folders.media, media or (), errors)
         if not (query or like):
-            return await in_own_thread(_listing, paths, offset, errors)
+            return await in_own_thread(_listing, in_folders(), offset, errors)
         if offset:
             raise InputError("only a listing takes an offset; for more hits, raise top")
         self._require_short(query or "")
 
         def search() -> replies.Found:
             example = self.folders.resolve(like) if like else None
-            if not (files := list(paths)):
-                raise InputError("; ".join(errors[:3]) or "there is no media in that folder")
+            if not (files := list(in_folders(("video", "image")) if like else in_folders())):
+                wanted = "video or picture" if like else "media"
+                raise InputError("; ".join(errors[:3]) or f"there is no {wanted} in that folder")
             service, library = self._open()
             from magus.pipeline.trace import RequestTrace
 
@@ -177,16 +182,10 @@ class Tools:
         self,
         file: OneFile,
         times_s: Annotated[
-            list[Seconds] | None,
-            Field(
-                max_length=MAX_PICTURES, description="Of a video. By default four, evenly spread."
-            ),
+            Times | None, Field(description="Seconds into a video. By default four, evenly spread.")
         ] = None,
         pages: Annotated[
-            list[int] | None,
-            Field(
-                max_length=MAX_PICTURES, description="Of a document, from 1. By default the first."
-            ),
+            Pages | None, Field(description="Of a document, from 1. By default the first.")
         ] = None,
     ) -> list[ContentBlock]:
         """See for yourself: a video's frames at times in seconds, a PDF's pages, or a picture.

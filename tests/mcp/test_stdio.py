@@ -16,6 +16,20 @@ _HELLO = {
     "capabilities": {},
     "clientInfo": {"name": "test", "version": "1"},
 }
+_NOISY_MAGUS = """
+import os, sys
+from magus.__main__ import main
+from magus.mcp import tools
+
+def noisy(*arguments, pictures_of=tools.pictures_of):
+    content = pictures_of(*arguments)
+    os.write(1, f"has torch: {'torch' in sys.modules}\\n".encode())
+    print("buffered")
+    return content
+
+tools.pictures_of = noisy
+main()
+"""
 
 
 def test_a_session_over_stdio(folder, profile, photos, tmp_path):
@@ -52,24 +66,25 @@ def test_a_session_over_stdio(folder, profile, photos, tmp_path):
 
 
 @pytest.mark.parametrize("status", [0, 130])
-def test_it_starts_without_torch_and_ends_with_stdin_or_ctrl_c(folder, status):
-    command = [sys.executable, "-X", "importtime", "-m", "magus", "mcp", folder]
-    with (
-        (folder.parent / "log").open("w") as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
-        ) as server,
-    ):
-        hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": _HELLO}
-        print(json.dumps(hello), file=server.stdin, flush=True)
-        assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "magus"
+def test_stdout_has_only_protocol_until_stdin_closes_or_ctrl_c(folder, status):
+    command, pipe = [sys.executable, "-c", _NOISY_MAGUS, "mcp", folder], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as server:
+
+        def send(method, params, **number):
+            message = {"jsonrpc": "2.0", "method": method, "params": params} | number
+            print(json.dumps(message), file=server.stdin, flush=True)
+            return number and json.loads(server.stdout.readline())["result"]
+
+        assert send("initialize", _HELLO, id=1)["serverInfo"]["name"] == "magus"
+        send("notifications/initialized", {})
+        call = {"name": "frames", "arguments": {"file": "talk.mp4"}}
+        assert send("tools/call", call, id=2)["content"][0]["type"] == "text"
         if status:
             server.send_signal(signal.SIGINT)
         else:
             server.stdin.close()
         assert (server.wait(60), server.stdout.read()) == (status, "")
-    lines = (folder.parent / "log").read_text().splitlines()
-    assert [line for line in lines if line.endswith(" torch") or line[:6] != "import"] == []
+        assert server.stderr.read().replace("buffered\n", "") == "has torch: False\n"
 
 
 def test_a_bad_folder_or_profile_is_refused_at_the_start(run_magus, folder):

@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 import unicodedata
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -56,8 +57,10 @@ def test_find_says_where_and_how_and_reports_its_progress(assistant, folder):
     (said,) = assistant.gets("find", query="otters")["hits"]
     assert (said["source"], said["start_s"], said["text"]) == ("said", 5, "Mind the otters.")
     Image.fromarray(videos.picture("red")).save(folder / "example.png")
-    like = assistant.gets("find", like="example.png", media=["talk.mp4"], top=1)["hits"]
-    assert [hit["start_s"] for hit in like] == [0]
+    like = assistant.gets("find", like="example.png")
+    assert [hit["start_s"] for hit in like["hits"] if "talk" in hit["file"]] == [0]
+    assert like["warnings"] == []  # the document and the subtitles were not asked for
+    assert "no video or picture" in assistant.error("find", like="example.png", media="notes")
 
 
 def test_ask_cites_its_evidence_and_writes_nothing(assistant_of, folder, monkeypatch, tmp_path):
@@ -68,6 +71,7 @@ def test_ask_cites_its_evidence_and_writes_nothing(assistant_of, folder, monkeyp
     assert reply["answer"] in ("red", "blue")
     assert {each["file"] for each in reply["evidence"]} == {f"{folder}/talk.mp4"}
     assert any("Indexing" in message for *_, message in assistant.progress)
+    assert "no file was read" in assistant.gets("ask", question="Why?", media=[])["warnings"][0]
     assert (state_of(folder), os.listdir(here)) == (before, [])  # noqa: PTH208
 
 
@@ -97,6 +101,7 @@ def test_frames_show_the_times_in_their_order(assistant):
         return [videos.colour_of(np.asarray(picture)) for picture in pictures_in(reply)]
 
     assert colours(times_s=[6, 1, 8]) == ["blue", "red", "blue"]
+    assert colours(times_s=5.5) == ["blue"]
     assert colours() == ["red", "red", "blue", "blue"]
 
 
@@ -133,6 +138,9 @@ def test_bad_calls_are_tool_errors_that_name_the_cause(assistant_of, folder):
         ("frames", talk | {"times_s": [60]}, "ends at 8.0 s"),
         ("frames", talk | {"times_s": [-1]}, "greater than or equal to 0"),
         ("frames", talk | {"times_s": [1] * 10}, "at most 9"),
+        ("frames", talk | {"times_s": ["1:05"]}, "times_s cannot be '1:05'"),
+        ("frames", {}, "file is missing"),
+        ("listen", {}, "Unknown tool"),
         ("frames", talk | {"time": 3}, "did you mean 'times_s'"),
         ("frames", talk | {"pages": [1]}, "only a document"),
         ("frames", pdf | {"pages": [4]}, "no page 4"),
@@ -146,6 +154,32 @@ def test_bad_calls_are_tool_errors_that_name_the_cause(assistant_of, folder):
         ("ask", {"question": " ", "media": ["talk.mp4"]}, "empty"),
     ]:
         assert cause in assistant.error(tool, **arguments), (tool, arguments)
+
+
+def test_a_crash_is_a_tool_error_with_its_detail_in_the_log(assistant, monkeypatch, caplog):
+    faults = [KeyError("detail"), MemoryError()]
+    monkeypatch.setattr("magus.mcp.tools.pictures_of", Mock(side_effect=faults))
+    text = assistant.error("frames", file="talk.mp4")
+    assert text == "magus failed with KeyError; its log has the detail"
+    assert "KeyError: 'detail'" in caplog.text
+    assert "out of memory" in assistant.error("frames", file="talk.mp4")
+
+
+def test_calls_past_the_queue_are_refused(assistant_of, folder, monkeypatch):
+    assistant = assistant_of(folder, serve__max_running=1, serve__max_queued=1)
+    may_end = threading.Event()
+    monkeypatch.setattr("magus.mcp.tools.pictures_of", lambda *_: may_end.wait(30) and [])
+
+    async def run():
+        async with assistant.connected() as client:
+            calls = (client.call_tool("frames", {"file": "talk.mp4"}) for _ in range(3))
+            first, *others = asyncio.as_completed(list(calls))
+            assert "the queue is full" in (await first).content[0].text
+            may_end.set()
+            assert [(await reply).is_error for reply in others] == [False, False]
+
+    asyncio.run(run())
+    assert not assistant.call("frames", file="talk.mp4").is_error
 
 
 @pytest.mark.parametrize(
