@@ -1,9 +1,10 @@
 """The sampling fields that chat and text completions share, with OpenAI's and vLLM's ranges."""
 
+import re
 import secrets
 from typing import Annotated
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field
 
 from magus.profile import SearchSettings
 from magus.server.errors import refused
@@ -22,7 +23,14 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _OF_THE_BARE_MODEL = ("n", "top_k", "min_p", "min_tokens", "logit_bias", *_PENALTIES, "ignore_eos")
 
-_TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+
+def _token_id(key: str) -> str:
+    if not re.fullmatch("[0-9]{1,9}", key):
+        raise ValueError("a key is a token's id in the model's tokenizer, not its text")
+    return key
+
+
+_TokenId = Annotated[str, AfterValidator(_token_id)]
 
 
 def _as_list(stop: object) -> object:

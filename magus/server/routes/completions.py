@@ -23,8 +23,12 @@ _Prompts = list[Text | _TokenIds]
 
 
 def _as_prompts(prompt: object) -> object:
-    is_list = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
-    return prompt if is_list else [prompt]
+    prompts = prompt if isinstance(prompt, list) else [prompt]
+    if prompts is prompt and prompts and isinstance(prompts[0], int):
+        return [prompts]
+    if not all(isinstance(each, str | list) for each in prompts):
+        raise ValueError("give a string, a list of token ids, or a list of either")
+    return prompts
 
 
 class CompletionBody(Body, SamplingFields):
