@@ -38,7 +38,9 @@ def _library_server(profile_in, tmp_path_factory, tiny_siglip, hearing_keys):
         patch.setenv("MAGUS_CACHE", str(folder / "cache"))
         colour_sense.teach_retrieval(patch)
         patch.setattr(Embedder, "logit_scale", 100)  # as a trained model has
-        patch.setattr(Embedder, "log_odds", lambda _, frame, query: float(frame @ query) * 20 - 10)
+        patch.setattr(
+            Embedder, "log_odds", lambda _, frame, text: float(frame.float() @ text) * 20 - 10
+        )
         patch.setattr(Whisper, "hear", lambda *_: Heard([Cue(1, 2, "Buy oat milk.")], "en", []))
         with served(profile_in(folder)(**hearing_keys, **keys, expansion="auto")) as server:
             yield server

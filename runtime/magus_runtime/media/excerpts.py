@@ -21,6 +21,7 @@ from magus_runtime.media.recording import SoundFile, VideoFile
 from magus_runtime.media.saving import AAC_RATE_HZ, as_video_frame, h264_stream, open_mp4, publish
 
 _X264_OPTIONS = {"crf": "20", "preset": "veryfast"}
+_MIN_FRAMES_PER_S = 10  # slower frames are repeated, since an excerpt ends with a whole frame
 
 _Packets = Iterator[tuple[float, list[av.Packet]]]  # each list with its time in the excerpt
 
@@ -34,7 +35,8 @@ def save_excerpt(
         with open_mp4(path) as container:
             tracks = []
             if not isinstance(source, SoundFile):
-                rate = Fraction(source.frames_per_s).limit_denominator(1001)
+                repeats = math.ceil(_MIN_FRAMES_PER_S / source.frames_per_s)
+                rate = Fraction(repeats * source.frames_per_s).limit_denominator(1001)
                 stream = h264_stream(container, rate, (source.width, source.height), _X264_OPTIONS)
                 tracks.append(_frames(source, stream, rate, start_s, end_s))
             if not isinstance(source, Animation) and source.has_audio:

@@ -43,3 +43,18 @@ def test_a_sound_has_all_its_microphones_and_an_animation_none(tmp_path):
     first.save(tmp_path / "a.gif", save_all=True, append_images=others, duration=1000)
     excerpt = open_media(save_excerpt(open_media(tmp_path / "a.gif"), 1, 2, tmp_path, "cut"))
     assert (videos.colour_of(excerpt.frames_at([0])[0]), excerpt.has_audio) == ("blue", False)
+
+
+def test_no_frame_is_doubled_and_a_slow_video_keeps_the_length(tmp_path):
+    def greys(count, rate):
+        return [(n / rate, np.full((32, 32, 3), 4 * n, np.uint8)) for n in range(count)]
+
+    source = open_media(videos.write(tmp_path / "a.mkv", greys(60, 30)))  # its times are in ms
+    with av.open(save_excerpt(source, 1, 2, tmp_path, "cut")) as container:
+        shown = [frame.to_ndarray(format="rgb24").mean() for frame in container.decode(video=0)]
+    assert shown == pytest.approx(4 * np.arange(30, 60), abs=2.5)
+
+    source = open_media(videos.write(tmp_path / "slow.mp4", greys(6, 0.2)))
+    excerpt = open_media(save_excerpt(source, 9, 11, tmp_path, "cut"))
+    assert excerpt.duration_s == pytest.approx(2, abs=0.1)
+    assert excerpt.frames_at([0.5, 1.5]).mean(axis=(1, 2, 3)) == pytest.approx([4, 8], abs=2)
