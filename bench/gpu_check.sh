@@ -50,7 +50,7 @@ pack() {
   # A later pillow-heif is three times the size, and a host may limit what is sent to it.
   download "$WHEELS" pydantic ftfy &&
     download "$WHEELS" --no-deps av cachetools compressed-tensors diffusers importlib-metadata \
-      llguidance loguru num2words pillow-heif==1.1.1 platformdirs webencodings
+      llguidance loguru loky num2words pillow-heif==1.1.1 platformdirs webencodings
 }
 
 pack_tensorrt() {

@@ -2,7 +2,11 @@
 //
 // The lanes of a vector are queries, and keys and values are broadcast. So those are read where
 // they lie in the pool, once for a whole tile of queries, and the softmax never crosses lanes.
-// A lone branch has too few queries to fill the lanes, which then hold the channels of a head.
+// A lone branch has too few queries to fill the lanes, which then hold keys, and later channels.
+//
+// Batch invariance. Either way, a query goes through the same roundings in the same order. A score
+// adds up the channels one by one, and a result the keys, in the order of their depth. The softmax
+// rescales at fixed depths. A key that only others see has a weight of exactly zero.
 #pragma once
 
 #include <span>
@@ -22,6 +26,7 @@ struct Heads {
   int sharing() const { return num_queries / num_kv; }
   int kv_width() const { return num_kv * size; }
   int query_stride() const { return is_gated ? 2 * size : size; }
+  float scale_for_exp2() const { return std::numbers::log2e_v<float> * scale; }
 };
 
 // Channels i and i + size of a head turn together, and those from 2 * size on do not turn.
@@ -42,7 +47,8 @@ struct Rope {
 // As `magus_engines.layers.step.Group`. With no mask, all see all.
 struct Group {
   std::span<const std::int32_t> rows, slots;
-  const bool* mask;  // (rows, slots + rows)
+  const bool* mask;            // (rows, slots + rows)
+  const std::int32_t* depths;  // (slots + rows); with none, the keys are one sequence
 };
 
 // Where one layer's attention reads and writes.
@@ -93,7 +99,14 @@ class QueryTile {
       if (std::popcount(hidden_from[key]) == std::ssize(queries_)) continue;
       const bool is_cached = key < num_slots;
       const int index = is_cached ? group.slots[key] : group.rows[key - num_slots];
-      keys_.push_back({index, is_cached, hidden_from[key]});
+      keys_.push_back({index, group.depths ? group.depths[key] : key, is_cached, hidden_from[key]});
+    }
+    std::ranges::stable_sort(keys_, {}, &Key::depth);
+    for (int k = 0; k < std::ssize(keys_); ++k) {
+      if (k == 0 || keys_[k].depth / kBlockDepth != keys_[k - 1].depth / kBlockDepth) {
+        blocks_.push_back({k, 0});
+      }
+      largest_block_ = std::max(largest_block_, ++blocks_.back().count);
     }
   }
 
@@ -106,7 +119,7 @@ class QueryTile {
 
  private:
   static constexpr int kFewQueries = 4;
-  static constexpr int kBlockKeys = 48;  // their scores stay in the L1 cache
+  static constexpr int kBlockDepth = 48;  // the scores of as many keys stay in the L1 cache
   static constexpr int kKeysAhead = 16;
   static constexpr float kHidden = -1e30f;
 
@@ -115,63 +128,100 @@ class QueryTile {
   };
   struct Key {
     int index;  // a slot of the pool, or a row of the step
+    int depth;
     bool is_cached;
     std::uint64_t hidden_from;  // a bit for each query
   };
+  struct Block {  // the keys of all branches within `kBlockDepth` depths
+    int first, count;
+  };
+
+  static Floats weight(Floats score, Floats peak) {
+    return score == kHidden ? Floats{} : exp2(score - peak);
+  }
 
   template <int Queries>
   void attend_few(const AttentionLayer& layer, int kv_head) const {
     if constexpr (Queries > 1) {
       if (queries_.size() < Queries) return attend_few<Queries - 1>(layer, kv_head);
     }
-    const int size = layer.heads.size, num_keys = keys_.size(),
-              num_vectors = ceil_div(num_keys, kLanes);
+    const int size = layer.heads.size, room = ceil_div(largest_block_, kLanes) * kLanes;
     thread_local std::vector<float> scratch;
     thread_local std::vector<const float*> values;
-    scratch.assign(Queries * num_vectors * kLanes, kHidden), values.resize(num_keys);
-    float *queries[Queries], *scores[Queries], shares[Queries];
+    scratch.resize(Queries * (size + room)), values.resize(room);
+    const auto queries = reinterpret_cast<float (*)[Queries]>(scratch.data());
+    float *scores[Queries], *attended[Queries], peaks[Queries], totals[Queries] = {};
     for (int i = 0; i < Queries; ++i) {
-      queries[i] = query_of(layer, i, kv_head), scores[i] = &scratch[i * num_vectors * kLanes];
+      const float *query = query_of(layer, i, kv_head), scale = layer.heads.scale_for_exp2();
+      for (int d = 0; d < size; ++d) queries[d][i] = query[d] * scale;
+      scores[i] = &scratch[Queries * size + i * room], peaks[i] = kHidden;
+      std::fill_n(attended[i] = result_of(layer, i, kv_head), size, 0.0f);
     }
 
-    const float scale = std::numbers::log2e_v<float> * layer.heads.scale;
-    for (int k = 0; k < num_keys; ++k) {
-      prefetch(layer, k + kKeysAhead, kv_head);
-      const auto [key, value] = locate(layer, k, kv_head);
-      values[k] = value;
-      Floats dots[Queries] = {};
-      for (int d = 0; d < size; d += kLanes) {
+    int fetched = 0;
+    const int fetches_per_step = ceil_div(kLanes * kLanes, size);
+    while (fetched < kLanes + kKeysAhead) prefetch(layer, fetched++, kv_head);
+    for (const auto [first, count] : blocks_) {
+      for (int k = 0; k < count; k += kLanes) {
+        const float* keys[kLanes];
+        for (int j = 0; j < kLanes; ++j) {
+          std::tie(keys[j], values[k + j]) = locate(layer, first + k + j, kv_head);
+        }
+        Floats dots[Queries] = {};
+        for (int d = 0; d < size; d += kLanes) {
+          const int end = std::min(fetched + fetches_per_step, first + k + 2 * kLanes + kKeysAhead);
+          while (fetched < end) prefetch(layer, fetched++, kv_head);
+          Floats channels[kLanes];
+          MAGUS_UNROLL for (int j = 0; j < kLanes; ++j) channels[j] = load<Floats>(keys[j] + d);
+          transpose(channels);
+          MAGUS_UNROLL for (int j = 0; j < kLanes; ++j) {
+            MAGUS_UNROLL for (int i = 0; i < Queries; ++i) {
+              dots[i] = fma(queries[d + j][i], channels[j], dots[i]);
+            }
+          }
+        }
         MAGUS_UNROLL for (int i = 0; i < Queries; ++i) {
-          dots[i] += load<Floats>(queries[i] + d) * load<Floats>(key + d);
+          store(scores[i] + k, lane_numbers() + k < count ? dots[i] : splat(kHidden));
         }
       }
-      MAGUS_UNROLL for (int i = 0; i < Queries; ++i) {
-        if (!(keys_[k].hidden_from >> i & 1)) scores[i][k] = sum_of_lanes(dots[i]) * scale;
+      for (int k = 0; k < count; ++k) {
+        for (auto bits = keys_[first + k].hidden_from; bits; bits &= bits - 1) {
+          scores[std::countr_zero(bits)][k] = kHidden;
+        }
       }
-    }
 
-    for (int i = 0; i < Queries; ++i) {
-      Floats peaks = splat(kHidden), totals{};
-      for (int k = 0; k < num_keys; k += kLanes) peaks = max(peaks, load<Floats>(scores[i] + k));
-      const float peak = max_of_lanes(peaks);
-      for (int k = 0; k < num_keys; k += kLanes) {
-        const Floats weights = exp2(load<Floats>(scores[i] + k) - peak);
-        store(scores[i] + k, weights), totals += weights;
+      float decays[Queries];
+      for (int i = 0; i < Queries; ++i) {
+        Floats peak = splat(peaks[i]);
+        for (int k = 0; k < count; k += kLanes) peak = max(peak, load<Floats>(scores[i] + k));
+        peak = splat(max_of_lanes(peak));
+        for (int k = 0; k < count; k += kLanes) {
+          store(scores[i] + k, weight(load<Floats>(scores[i] + k), peak));
+        }
+        decays[i] = exp2(peaks[i] - peak)[0], peaks[i] = peak[0];
       }
-      shares[i] = 1 / sum_of_lanes(totals);
-    }
+      float block_totals[Queries] = {};
+      for (int k = 0; k < count; ++k) {
+        MAGUS_UNROLL for (int i = 0; i < Queries; ++i) block_totals[i] += scores[i][k];
+      }
+      for (int i = 0; i < Queries; ++i) totals[i] = std::fma(totals[i], decays[i], block_totals[i]);
 
-    for (int d = 0; d < size; d += 2 * kLanes) {
-      Floats sums[2 * Queries] = {};
-      for (int k = 0; k < num_keys; ++k) {
+      for (int d = 0; d < size; d += 2 * kLanes) {
+        Floats sums[2 * Queries];
         MAGUS_UNROLL for (int i = 0; i < 2 * Queries; ++i) {
-          sums[i] += scores[i / 2][k] * load<Floats>(values[k] + d + i % 2 * kLanes);
+          sums[i] = load<Floats>(attended[i / 2] + d + i % 2 * kLanes) * decays[i / 2];
+        }
+        for (int k = 0; k < count; ++k) {
+          MAGUS_UNROLL for (int i = 0; i < 2 * Queries; ++i) {
+            sums[i] = fma(scores[i / 2][k], load<Floats>(values[k] + d + i % 2 * kLanes), sums[i]);
+          }
+        }
+        MAGUS_UNROLL for (int i = 0; i < 2 * Queries; ++i) {
+          store(attended[i / 2] + d + i % 2 * kLanes, sums[i]);
         }
       }
-      MAGUS_UNROLL for (int i = 0; i < 2 * Queries; ++i) {
-        store(result_of(layer, i / 2, kv_head) + d + i % 2 * kLanes, sums[i] * shares[i / 2]);
-      }
     }
+    for (int i = 0; i < Queries; ++i) rescale(attended[i], size, 1 / totals[i]);
   }
 
   template <int Vectors>
@@ -181,26 +231,29 @@ class QueryTile {
         return attend_many<Vectors - 1>(layer, kv_head);
     }
     using Lanes = Floats[Vectors];
-    const int size = layer.heads.size, num_queries = queries_.size(), num_keys = keys_.size();
+    constexpr int kKeysAtOnce = 8 * Vectors < kRegisters ? 8 : 6;
+    constexpr int kChannelsAtOnce = 8 * Vectors < kRegisters ? 8 : 4;
+    const int size = layer.heads.size, num_queries = queries_.size();
+    const int room = largest_block_ + kKeysAtOnce;
 
     thread_local std::vector<Floats> scratch;
-    scratch.assign(2 * size * Vectors, Floats{});
-    Lanes *queries = reinterpret_cast<Lanes*>(scratch.data()), *attended = queries + size;
-    const float scale = std::numbers::log2e_v<float> * layer.heads.scale;
+    thread_local std::vector<const float*> addresses;
+    scratch.resize((2 * size + room) * Vectors), addresses.resize(2 * room);
+    std::fill_n(scratch.data(), 2 * size * Vectors, Floats{});
+    Lanes *queries = reinterpret_cast<Lanes*>(scratch.data()), *attended = queries + size,
+          *scores = attended + size;
+    const float **keys = addresses.data(), **values = keys + room;
     for (int i = 0; i < num_queries; ++i) {
-      const float* query = query_of(layer, i, kv_head);
+      const float *query = query_of(layer, i, kv_head), scale = layer.heads.scale_for_exp2();
       for (int d = 0; d < size; ++d) queries[d][i / kLanes][i % kLanes] = query[d] * scale;
     }
 
-    Lanes peaks, totals = {}, decays, scores[kBlockKeys];
+    Lanes peaks, totals = {};
     std::fill_n(peaks, Vectors, splat(kHidden));
-    for (int first = 0; first < num_keys; first += kBlockKeys) {
-      const int count = std::min(kBlockKeys, num_keys - first);
-      const float *keys[kBlockKeys], *values[kBlockKeys];
-      for (int k = 0; k < kBlockKeys; ++k) {
+    for (const auto [first, count] : blocks_) {
+      for (int k = 0; k < ceil_div(count, kKeysAtOnce) * kKeysAtOnce; ++k) {
         std::tie(keys[k], values[k]) = locate(layer, first + k, kv_head);
       }
-      constexpr int kKeysAtOnce = 8 * Vectors < kRegisters ? 8 : 6;
       for (int k = 0; k < count; k += kKeysAtOnce) {
         for (int i = k; i < k + kKeysAtOnce; ++i) prefetch(layer, first + i + kKeysAhead, kv_head);
         std::memset(scores + k, 0, kKeysAtOnce * sizeof(Lanes));
@@ -216,18 +269,21 @@ class QueryTile {
           }
           peak = max(peak, scores[k][v]);
         }
-        for (int k = 0; k < count; ++k) total += scores[k][v] = exp2(scores[k][v] - peak);
-        decays[v] = exp2(peaks[v] - peak);
-        peaks[v] = peak, totals[v] = totals[v] * decays[v] + total;
-        for (int d = 0; d < size; ++d) attended[d][v] *= decays[v];
+        for (int k = 0; k < count; ++k) total += scores[k][v] = weight(scores[k][v], peak);
+        const Floats decay = exp2(peaks[v] - peak);
+        peaks[v] = peak, totals[v] = fma(totals[v], decay, total);
+        for (int d = 0; d < size; ++d) attended[d][v] *= decay;
       }
 
-      constexpr int kAtOnce = 8 * Vectors < kRegisters ? 8 : 4;
-      int d = 0;
-      const auto value = [&](int i, int k) { return values[k][d + i]; };
-      for (; d + kAtOnce <= size; d += kAtOnce)
-        add_products<kAtOnce>(attended + d, count, scores, value);
-      for (; d < size; ++d) add_products<1>(attended + d, count, scores, value);
+      for (int from = 0; from < count; from += kBlockDepth) {  // all branches' would outgrow L1
+        const int length = std::min(kBlockDepth, count - from);
+        int d = 0;
+        const auto value = [&](int i, int k) { return values[from + k][d + i]; };
+        for (; d + kChannelsAtOnce <= size; d += kChannelsAtOnce) {
+          add_products<kChannelsAtOnce>(attended + d, length, scores + from, value);
+        }
+        for (; d < size; ++d) add_products<1>(attended + d, length, scores + from, value);
+      }
     }
 
     for (int i = 0; i < num_queries; ++i) {
@@ -270,14 +326,16 @@ class QueryTile {
     MAGUS_UNROLL for (int i = 0; i < Rows * Vectors; ++i) sums[i] = out[i / Vectors][i % Vectors];
     for (int j = 0; j < depth; ++j) {
       MAGUS_UNROLL for (int i = 0; i < Rows * Vectors; ++i) {
-        sums[i] += scalar(i / Vectors, j) * lanes[j][i % Vectors];
+        sums[i] = fma(scalar(i / Vectors, j), lanes[j][i % Vectors], sums[i]);
       }
     }
     MAGUS_UNROLL for (int i = 0; i < Rows * Vectors; ++i) out[i / Vectors][i % Vectors] = sums[i];
   }
 
   std::vector<Query> queries_;
-  std::vector<Key> keys_;  // those that any of the queries sees
+  std::vector<Key> keys_;  // those that any of the queries sees, by depth
+  std::vector<Block> blocks_;
+  int largest_block_ = 0;
 };
 
 inline std::vector<QueryTile> tile(std::span<const Group> groups, int sharing) {

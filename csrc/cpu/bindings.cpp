@@ -18,7 +18,8 @@ namespace {
 template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 using Indices = Array<std::int32_t>;
-using GroupArrays = std::tuple<Indices, Indices, std::optional<Array<bool>>>;
+using GroupArrays =
+    std::tuple<Indices, Indices, std::optional<Array<bool>>, std::optional<Indices>>;
 using Pool = py::array_t<float, 0>;  // written to, so never a contiguous copy
 using KvArrays = std::pair<std::vector<Pool>, Indices>;
 using StateArrays = std::tuple<Indices, Pool, Pool>;
@@ -77,6 +78,25 @@ Array<float> run_linear(const BoundLinear& linear, const Array<float>& x, int nu
     Rounded rounded;
     rounded.resize(rows, linear.width);
     Team::run(num_threads, [&](Team& team) { linear.run(team, rows, from, rounded, to); });
+  }
+  return out;
+}
+
+// x * sigmoid(slope * gates + cubic * gates^3)
+Array<float> run_gate(const Array<float>& x, const Array<float>& gates, float slope, float cubic,
+                      int num_threads) {
+  const int rows = x.shape(0), width = x.shape(1);
+  require_shape(x, {rows, width}, "x"), require_shape(gates, {rows, width}, "gates");
+  Array<float> out({rows, width});
+  const Matrix from = matrix(x), by = matrix(gates), to = matrix(out);
+  const Activation activate{slope, cubic};
+  {
+    py::gil_scoped_release unlocked;
+    Team::run(num_threads, [&](Team& team) {
+      team.for_each(rows, [&](int row) {
+        std::copy_n(from[row], width, to[row]), combine(to[row], by[row], width, activate);
+      });
+    });
   }
   return out;
 }
@@ -163,10 +183,11 @@ std::vector<Array<float>> run_stack(Stack& stack, const Array<float>& x, const I
   }
   for (const std::vector<GroupArrays>& of_mask : groups) {
     std::vector<Group>& checked = inputs.groups.emplace_back();
-    for (const auto& [own, slots, mask] : of_mask) {
+    for (const auto& [own, slots, mask, depths] : of_mask) {
       if (mask) require_shape(*mask, {own.size(), slots.size() + own.size()}, "mask");
+      if (depths) require_shape(*depths, {slots.size() + own.size()}, "depths");
       checked.push_back({indices(own, 0, rows, "rows"), indices(slots, 0, num_slots, "slots"),
-                         mask ? mask->data() : nullptr});
+                         mask ? mask->data() : nullptr, depths ? depths->data() : nullptr});
     }
   }
 
@@ -215,6 +236,7 @@ std::pair<Indices, Array<float>> pick_tokens(const Array<float>& logits, const I
 PYBIND11_MODULE(MAGUS_MODULE, m) {
   using namespace magus::cpu;
   m.def("pick_tokens", &pick_tokens);
+  m.def("gate", &run_gate, "x"_a, "gates"_a, "slope"_a, "cubic"_a, "num_threads"_a);
   py::class_<BoundLinear>(m, "Linear", py::module_local())
       .def(py::init(&make_linear), "gains"_a, "block_mixer"_a, "codes"_a, "scales"_a, "bias"_a,
            "in_features"_a, "norm"_a, "norm_eps"_a, "activation"_a)

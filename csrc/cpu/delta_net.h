@@ -2,7 +2,7 @@
 //
 // The columns of a head's state never meet, so a strip of them stays in the L1 cache while all of a
 // chunk's tokens pass. That takes four multiplications for each number of the state and token,
-// about as many as the form by blocks, and serves prefill and decoding alike.
+// about as many as the form by blocks, and gives the same bits wherever chunks end.
 #pragma once
 
 #include <span>
@@ -139,7 +139,8 @@ struct DeltaNet {
       const float *from = layer.recurrent[chunk.read] + state_at, *key = token(0) + key_at;
       for (int i = 0; i < depth; ++i, from += size) {
         MAGUS_UNROLL for (int v = 0; v < kStripVectors; ++v) {
-          recalled[v] += key[i] * (state[i][v] = load_some(from + v * kLanes, left - v * kLanes));
+          state[i][v] = load_some(from + v * kLanes, left - v * kLanes);
+          recalled[v] = fma(key[i], state[i][v], recalled[v]);
         }
       }
     }
@@ -163,7 +164,7 @@ struct DeltaNet {
         const float q = query[i], k = key[i], next_k = next_key[i];
         MAGUS_UNROLL for (int v = 0; v < kStripVectors; ++v) {
           const Floats s = state[i][v] = decay * state[i][v] + k * update[v];
-          out[v] += q * s, next[v] += next_k * s;
+          out[v] += q * s, next[v] = fma(next_k, s, next[v]);
         }
       }
       MAGUS_UNROLL for (int v = 0; v < kStripVectors; ++v) {

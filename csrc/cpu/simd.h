@@ -75,6 +75,38 @@ inline Floats swap_lanes(Floats x, int distance) {
 #endif
 }
 
+// Lane j of vector i changes places with lane i of vector j.
+[[gnu::always_inline]] inline void transpose(Floats (&x)[kLanes]) {
+  // Or GCC takes vectors that were just loaded through the stack.
+  MAGUS_UNROLL for (Floats& vector : x) asm("" : "+v"(vector));
+  MAGUS_UNROLL for (int i = 0; i < kLanes; i += 4) {  // within each square of 4 by 4
+    const Floats a = MAGUS_SIMD(unpacklo_ps)(x[i], x[i + 1]);
+    const Floats b = MAGUS_SIMD(unpackhi_ps)(x[i], x[i + 1]);
+    const Floats c = MAGUS_SIMD(unpacklo_ps)(x[i + 2], x[i + 3]);
+    const Floats d = MAGUS_SIMD(unpackhi_ps)(x[i + 2], x[i + 3]);
+    x[i] = MAGUS_SIMD(shuffle_ps)(a, c, 0x44), x[i + 1] = MAGUS_SIMD(shuffle_ps)(a, c, 0xEE);
+    x[i + 2] = MAGUS_SIMD(shuffle_ps)(b, d, 0x44), x[i + 3] = MAGUS_SIMD(shuffle_ps)(b, d, 0xEE);
+  }
+  MAGUS_UNROLL for (int i = 0; i < 4; ++i) {  // then the squares themselves
+#ifdef __AVX512BW__
+    const Floats a = _mm512_shuffle_f32x4(x[i], x[i + 4], 0x88);
+    const Floats b = _mm512_shuffle_f32x4(x[i], x[i + 4], 0xDD);
+    const Floats c = _mm512_shuffle_f32x4(x[i + 8], x[i + 12], 0x88);
+    const Floats d = _mm512_shuffle_f32x4(x[i + 8], x[i + 12], 0xDD);
+    x[i] = _mm512_shuffle_f32x4(a, c, 0x88), x[i + 8] = _mm512_shuffle_f32x4(a, c, 0xDD);
+    x[i + 4] = _mm512_shuffle_f32x4(b, d, 0x88), x[i + 12] = _mm512_shuffle_f32x4(b, d, 0xDD);
+#else
+    const Floats a = x[i], b = x[i + 4];
+    x[i] = _mm256_permute2f128_ps(a, b, 0x20), x[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
+#endif
+  }
+}
+
+// a * b + c, rounded once. For sums that two pieces of code must agree on: left to itself, a
+// compiler may fuse one and not the other.
+inline Floats fma(Floats a, Floats b, Floats c) { return MAGUS_SIMD(fmadd_ps)(a, b, c); }
+inline Floats fma(float a, Floats b, Floats c) { return fma(splat(a), b, c); }
+
 // Both return `b` if it is NaN, so that a broken model stays visible.
 inline Floats max(Floats a, Floats b) { return MAGUS_SIMD(max_ps)(a, b); }
 inline Floats min(Floats a, Floats b) { return MAGUS_SIMD(min_ps)(a, b); }

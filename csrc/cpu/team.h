@@ -41,9 +41,8 @@ class Team {
       progress_.done += run;
       next = progress_.claimed;
     }
-    for (int spins = 0; progress_.done < end_; ++spins) {
-      spins < kSpinsBeforeYield ? _mm_pause() : std::this_thread::yield();
-    }
+    for (int spins = 0; spins < kSpinsBeforeYield && progress_.done < end_; ++spins) _mm_pause();
+    while (progress_.done < end_) std::this_thread::yield();
   }
 
  private:

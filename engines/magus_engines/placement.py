@@ -9,7 +9,10 @@ from typing import Self
 import torch
 
 from magus_engines.errors import ModelError
+from magus_engines.utils.cpu_threads import follow_cpu_quota
 from magus_kernels.native import instruction_sets
+
+follow_cpu_quota()  # on import, so that a program's own `torch.set_num_threads` comes after it
 
 _FLOAT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # By device type, the default first. onnxruntime lacks bf16 kernels, and on a CPU fast fp16 ones.

@@ -42,6 +42,18 @@ def test_delta_net_equals_its_twin(kernels, shape):
     torch.testing.assert_close([got, *pools], [want, *want_pools], atol=3e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 128, 128, 4), (2, 6, 20, 72, 4)])
+def test_delta_net_gives_the_same_bits_wherever_its_chunks_end(kernels, shape):
+    stack, _, projected, pools = recurrence(kernels, *shape)
+    whole = recur(stack, projected, [(0, 80, NO_STATE, 0)], pools)
+    parts = [
+        recur(stack, part, [(0, len(part), 1 if i else NO_STATE, 1)], pools)
+        for i, part in enumerate(projected.split([1, 1, 40, 1, 37]))
+    ]
+    assert np.array_equal(np.concatenate(parts), whole)
+    assert all(torch.equal(pool[0], pool[1]) for pool in pools)
+
+
 @pytest.mark.parametrize(
     "chunks",
     [[(0, 80, 5, 0)], [(0, 80, 0, -2)], [(0, 81, 0, 0)], [(0, 79, 0, 0)], [(1, 80, 0, 0)]],
@@ -76,11 +88,44 @@ def test_gated_attention_with_norms_and_a_partial_rope(kernels, rows, heads, siz
     queries, keys_and_values = stack.input[: 2 * heads * size], stack.input[2 * heads * size :]
     stack.normalise(queries, gains.tolist(), 0.1, 2 * size)
     stack.output(stack.attend(queries, keys_and_values, heads, 2, size, 0.1, is_gated=True))
-    groups = [[(every_row(x), slots.numpy(), mask.numpy())]]
+    groups = [[(every_row(x), slots.numpy(), mask.numpy(), None)]]
     ropes = [(angles.cos().numpy(), angles.sin().numpy())]
     (got,) = stack(x.numpy(), every_row(x), groups, ropes, 3, ([pool.numpy()], new_slots.numpy()))
     torch.testing.assert_close(torch.from_numpy(got), want.flatten(1), atol=1e-4, rtol=0)
     torch.testing.assert_close(pool[:, new_slots], new_kv)
+
+
+@pytest.mark.parametrize("window", [5, 70, 1000])
+@pytest.mark.parametrize(("heads", "size"), [(1, 64), (2, 96), (3, 64), (4, 256), (5, 20)])
+def test_a_query_gets_the_same_bits_alone_and_among_siblings(kernels, heads, size, window):
+    """Five branches of 30 keys on a trunk of 130, in any order. Lone ones take the other kernel."""
+    rng = np.random.default_rng(0)
+    branches = np.repeat(np.arange(6), [130, *[30] * 5])
+    depths = np.array([*range(130), *[*range(130, 160)] * 5], np.int32)
+    order = rng.permutation(len(depths))
+    branches, depths = branches[order], depths[order]
+    back = depths[:, None] - depths
+    mask = ((branches[:, None] == branches) | (branches == 0)) & (back >= 0) & (back < window)
+    x = 2 * rng.standard_normal((len(depths), (heads + 2) * size), np.float32)
+    kv = x[:, heads * size :].reshape(-1, 2, 1, size)
+    pool = [kv.swapaxes(0, 1).copy()], np.full(len(x), -1, np.int32)
+    stack = kernels.Stack(x.shape[1])
+    stack.output(stack.attend(stack.input, stack.input[heads * size :], heads, 1, size, size**-0.5))
+
+    def attend(sizes, num_threads):
+        groups = []
+        for rows in np.split(every_row(x), np.cumsum(sizes)[:-1]):
+            keys = np.concatenate([np.setdiff1d(every_row(x), rows), rows])
+            groups.append((rows, keys[: -len(rows)], mask[np.ix_(rows, keys)], depths[keys]))
+        return stack(x, every_row(x), [groups], [], num_threads, pool)[0]
+
+    alone = attend([1] * len(x), 1)
+    assert np.array_equal(attend([len(x)], 16), alone)
+    assert np.array_equal(attend([2, 3, 4, 9, 17] * 8, 64), alone)
+    q, k, v = torch.from_numpy(x).view(len(x), -1, size).transpose(0, 1).split([heads, 1, 1])
+    want = F.scaled_dot_product_attention(q, k, v, torch.from_numpy(mask), enable_gqa=True)
+    got = torch.from_numpy(alone)
+    torch.testing.assert_close(got, want.transpose(0, 1).flatten(1), atol=1e-4, rtol=0)
 
 
 def test_an_operation_changes_only_its_columns_and_wanted_rows_keep_their_own(kernels):

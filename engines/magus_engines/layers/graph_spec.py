@@ -53,6 +53,8 @@ class GraphSpec:
     @property
     def max_batch(self) -> int:
         """Of a tower, whose first axis is its batch."""
+        if self.weights.placement.backend == "native":  # torch's part may round by the batch's size
+            return 1
         return self.axis_sizes[next(iter(self.dynamic_axes.values()))[0]][2]
 
     @property

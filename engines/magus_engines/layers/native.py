@@ -22,6 +22,17 @@ class NativeLinear(nn.Module):
         return torch.from_numpy(padded[:, : self.out_features]).unflatten(0, x.shape[:-1])
 
 
+def activate(name: str, x: Tensor, gates: Tensor | None = None) -> Tensor:
+    """Unlike torch's, it rounds the end of a thread's share like the rest.
+
+    Each of these activations multiplies `x` by a function of `gates`, which by default are `x`.
+    """
+    slope, cubic, _ = native.ACTIVATIONS[name]
+    arrays = (y.flatten(0, -2).numpy() for y in (x, x if gates is None else gates))
+    gated = native.kernels().gate(*arrays, slope, cubic, torch.get_num_threads())
+    return torch.from_numpy(gated).view(x.shape)
+
+
 class EncoderStack:
     """A tower's blocks, each given as its QKV, attention's output, up and down."""
 
@@ -60,8 +71,8 @@ class EncoderStack:
         """
         frames = np.arange(x.shape[0] * x.shape[1], dtype=np.int32).reshape(x.shape[:2])
         mask = np.tri(x.shape[1], dtype=np.bool_) if is_causal else None
-        whole = [(rows, rows[:0], mask) for rows in frames]
-        parts = [(rows[window.numpy()], rows[:0], None) for rows in frames for window in windows]
+        whole = [(rows, rows[:0], mask, None) for rows in frames]
+        parts = [(rows[w.numpy()], rows[:0], None, None) for rows in frames for w in windows]
         ropes = [[part.repeat(len(x), 1).numpy() for part in turns]] if turns else []
         tokens = x.flatten(0, 1).numpy()
         outputs = self._stack(

@@ -136,11 +136,11 @@ class NativeDecoderLayers(nn.Module):
         if config.per_layer_embedding:
             x, own_inputs = self._inputs.forward(x)
             x = torch.cat([x, *(own for own in own_inputs if own is not None)], dim=1)
-        turns = self._rotary(torch.from_numpy(step.positions))
+        turns, kinds = self._rotary(torch.from_numpy(step.positions)), range(len(config.masks))
         (hidden,) = self._stack(
             x.numpy(),
             step.logit_rows,
-            [[(g.rows, g.slots, g.masks[i]) for g in groups] for i in range(len(config.masks))],
+            [[(g.rows, g.slots, g.masks[i], g.depths) for g in groups] for i in kinds],
             [(cos.numpy(), sin.numpy()) for cos, sin in turns],
             torch.get_num_threads(),
             kv=([bank.numpy() for bank in banks], step.new_slots),

@@ -42,3 +42,4 @@ class Group(NamedTuple):
     rows: Indices  # its tokens in the step
     slots: Indices  # the slots that any of them sees
     masks: NDArray[np.bool_]  # (the config's masks, rows, slots + rows): who sees what
+    depths: Indices | None = None  # (slots + rows,): how many tokens come before each

@@ -49,6 +49,7 @@ class FrameTower(nn.Module):
             weights.checkpoint.config.is_siglip,
             weights.checkpoint.config.frame,
         )
+        self.is_native = weights.placement.backend == "native"
         tower = weights.under("vision_model.")
         self.patch_weight = nn.Buffer(tower["embeddings.patch_embedding.weight"])
         positions = tower["embeddings.position_embedding.weight"]
@@ -65,12 +66,21 @@ class FrameTower(nn.Module):
         self.norm = LayerNorm(tower.under("post_layernorm."), config.norm_eps)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor]:
+        if not self.is_native:
+            return (self._pool(self.blocks(self._embed(pixels))),)
+        # Frame by frame, since torch may round by the size of the batch.
+        x = self.blocks(torch.cat([self._embed(frame) for frame in pixels.split(1)]))
+        return (torch.cat([self._pool(frame) for frame in x.split(1)]),)
+
+    def _embed(self, pixels: Tensor) -> Tensor:
         patches = F.conv2d(pixels, self.patch_weight, stride=self.patch_weight.shape[2])
         x = patches.flatten(2).transpose(1, 2)
         if self.is_siglip:
-            return (self.head(self.norm(self.blocks(x + self.positions))),)
-        x = self.blocks(self.first_norm(F.pad(x, (0, 0, 1, 0)) + self.positions))
-        return (self.head(self.norm(x[:, 0])),)
+            return x + self.positions
+        return self.first_norm(F.pad(x, (0, 0, 1, 0)) + self.positions)
+
+    def _pool(self, x: Tensor) -> Tensor:
+        return self.head(self.norm(x if self.is_siglip else x[:, 0]))
 
 
 class TextTower(nn.Module):

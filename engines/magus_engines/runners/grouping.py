@@ -75,22 +75,21 @@ class Grouper:
 
         mask = np.empty((len(fresh), len(columns)), np.bool_)
         is_on_path = np.zeros(len(columns), np.bool_)
+        depths = np.empty(len(columns), np.int32)
         rows: list[int] = []
         previous_path = seen[:0]
         for path, first_row, num_rows, num_shared in family:
             is_on_path[self._column.take(previous_path[num_shared:])] = False
-            is_on_path[self._column.take(path[num_shared:])] = True
+            unshared = self._column.take(path[num_shared:])
+            is_on_path[unshared], depths[unshared] = True, np.arange(num_shared, len(path))
             previous_path, own = path, slice(len(rows), len(rows) + num_rows)
             mask[own] = is_on_path
             if num_rows > 1:
                 mask[own, len(cached) :][:, own] = np.tri(num_rows, dtype=np.bool_)
             rows += range(first_row, first_row + num_rows)
-        group = Group(np.array(rows, np.int32), cached, mask[None])
+        group = Group(np.array(rows, np.int32), cached, mask[None], depths)
         if self._is_causal:
             return group
-        depths = np.empty(len(columns), np.int32)  # how many tokens come before each
-        for path, _, _, num_shared in family:
-            depths[self._column.take(path[num_shared:])] = np.arange(num_shared, len(path))
         masks = [_adjusted(group, spec, depths, step.bidirectional) for spec in self._masks]
         return group._replace(masks=np.stack(masks))
 

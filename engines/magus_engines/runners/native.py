@@ -1,4 +1,8 @@
-"""The native backend's decoder engine."""
+"""The native backend's decoder engine.
+
+It is batch-invariant: no bit of a token's logits depends on the rest of its step, on its chunk or
+on the threads. A product rounds each row by itself, and `csrc/cpu/attention.h` sums in one order.
+"""
 
 from contextlib import ExitStack
 from dataclasses import replace
