@@ -101,7 +101,9 @@ class QueryTile {
       const int index = is_cached ? group.slots[key] : group.rows[key - num_slots];
       keys_.push_back({index, group.depths ? group.depths[key] : key, is_cached, hidden_from[key]});
     }
-    std::ranges::stable_sort(keys_, {}, &Key::depth);
+    if (!std::ranges::is_sorted(keys_, {}, &Key::depth)) {
+      std::ranges::stable_sort(keys_, {}, &Key::depth);
+    }
     for (int k = 0; k < std::ssize(keys_); ++k) {
       if (k == 0 || keys_[k].depth / kBlockDepth != keys_[k - 1].depth / kBlockDepth) {
         blocks_.push_back({k, 0});

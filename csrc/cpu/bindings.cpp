@@ -44,6 +44,13 @@ Matrix matrix(const Array<float>& array) {
   return {const_cast<float*>(array.data()), array.shape(1)};
 }
 
+// Starts on a cache line, as torch's tensors do: a BLAS may round by its operands' alignment.
+Array<float> aligned_array(py::ssize_t rows, py::ssize_t width) {
+  Array<float> room(rows * width + kLineBytes / sizeof(float));
+  const std::size_t skipped_bytes = -reinterpret_cast<std::uintptr_t>(room.data()) % kLineBytes;
+  return Array<float>({rows, width}, room.data() + skipped_bytes / sizeof(float), room);
+}
+
 BoundLinear make_linear(Array<float> gains, Array<float> block_mixer, Array<std::uint8_t> codes,
                         Array<float> scales, Array<float> bias, int in_features, int norm,
                         float norm_eps, std::tuple<float, float, bool> activation) {
@@ -71,32 +78,13 @@ BoundLinear make_linear(Array<float> gains, Array<float> block_mixer, Array<std:
 Array<float> run_linear(const BoundLinear& linear, const Array<float>& x, int num_threads) {
   const int rows = x.shape(0);
   require_shape(x, {rows, linear.in_features}, "x");
-  Array<float> out({rows, linear.out_width()});
+  Array<float> out = aligned_array(rows, linear.out_width());
   const Matrix from = matrix(x), to = matrix(out);
   {
     py::gil_scoped_release unlocked;
     Rounded rounded;
     rounded.resize(rows, linear.width);
     Team::run(num_threads, [&](Team& team) { linear.run(team, rows, from, rounded, to); });
-  }
-  return out;
-}
-
-// x * sigmoid(slope * gates + cubic * gates^3)
-Array<float> run_gate(const Array<float>& x, const Array<float>& gates, float slope, float cubic,
-                      int num_threads) {
-  const int rows = x.shape(0), width = x.shape(1);
-  require_shape(x, {rows, width}, "x"), require_shape(gates, {rows, width}, "gates");
-  Array<float> out({rows, width});
-  const Matrix from = matrix(x), by = matrix(gates), to = matrix(out);
-  const Activation activate{slope, cubic};
-  {
-    py::gil_scoped_release unlocked;
-    Team::run(num_threads, [&](Team& team) {
-      team.for_each(rows, [&](int row) {
-        std::copy_n(from[row], width, to[row]), combine(to[row], by[row], width, activate);
-      });
-    });
   }
   return out;
 }
@@ -194,7 +182,7 @@ std::vector<Array<float>> run_stack(Stack& stack, const Array<float>& x, const I
   std::vector<Array<float>> arrays;
   std::vector<Matrix> outputs;
   for (const int width : stack.output_widths) {
-    outputs.push_back(matrix(arrays.emplace_back(Array<float>({int(kept.size()), width}))));
+    outputs.push_back(matrix(arrays.emplace_back(aligned_array(kept.size(), width))));
   }
   {
     py::gil_scoped_release unlocked;
@@ -236,7 +224,6 @@ std::pair<Indices, Array<float>> pick_tokens(const Array<float>& logits, const I
 PYBIND11_MODULE(MAGUS_MODULE, m) {
   using namespace magus::cpu;
   m.def("pick_tokens", &pick_tokens);
-  m.def("gate", &run_gate, "x"_a, "gates"_a, "slope"_a, "cubic"_a, "num_threads"_a);
   py::class_<BoundLinear>(m, "Linear", py::module_local())
       .def(py::init(&make_linear), "gains"_a, "block_mixer"_a, "codes"_a, "scales"_a, "bias"_a,
            "in_features"_a, "norm"_a, "norm_eps"_a, "activation"_a)

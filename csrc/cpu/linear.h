@@ -56,10 +56,7 @@ struct Activation {
   float slope = 0, cubic = 0;
   bool is_gated = false;  // the first half of each panel gates the second
 
-  Floats operator()(Floats x) const { return (*this)(x, x); }
-  Floats operator()(Floats x, Floats gate) const {
-    return times_sigmoid(x, gate * (slope + cubic * gate * gate));
-  }
+  Floats operator()(Floats x) const { return times_sigmoid(x, x * (slope + cubic * x * x)); }
 };
 
 struct Linear {

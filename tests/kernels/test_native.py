@@ -49,6 +49,15 @@ def test_a_product_equals_its_twin_and_is_close_to_fp32(kernels, rows, width, no
     assert torch.equal(got[-1:], product(kernels, packed, x[-1:], norm, then, num_threads=1))
 
 
+@pytest.mark.parametrize("rows", [1, 301])
+def test_a_product_is_aligned_and_the_same_on_any_number_of_threads(kernels, rows):
+    torch.manual_seed(0)
+    packed = native.pack(torch.randn(6400, 100), torch.randn(6400), torch.ones(100), False)
+    x = torch.randn(rows, 100)
+    products = [product(kernels, packed, x, num_threads=count) for count in (1, 16, 64)]
+    assert all(torch.equal(got, products[0]) and got.data_ptr() % 64 == 0 for got in products)
+
+
 @pytest.mark.parametrize("outputs", [1536, 1600, 1666])
 @pytest.mark.parametrize("then", [native.IDENTITY, native.SWIGLU])
 def test_a_lone_row_read_in_streams_equals_one_of_many(kernels, outputs, then):
@@ -126,7 +135,7 @@ def test_biases_and_a_tied_head(load, tiny_qwen2):
 
 
 @pytest.mark.parametrize("sharing", [1, 2, 3, 4])
-def test_a_lone_branch_with_channels_for_lanes(kernels, load, tmp_path, sharing):
+def test_a_lone_branch_with_keys_for_lanes(kernels, load, tmp_path, sharing):
     """Heads of 32 channels fill two vectors in every instruction set."""
     heads = {"num_attention_heads": 2 * sharing, "hidden_size": 64 * sharing}
     folder = tiny.save_qwen2(tmp_path, **heads)
@@ -145,7 +154,7 @@ def test_a_crowd_changes_no_ones_result(kernels, load, photos):
     together, lonely = asyncio.run(generate(load(**NATIVE), range(20))), load(**NATIVE)
     for i, got in enumerate(together):
         (want,) = asyncio.run(generate(lonely, [i]))
-        assert got.probabilities[0] == pytest.approx(want.probabilities[0], rel=0.1)
+        assert (got.tokens, got.probabilities) == (want.tokens, want.probabilities)
 
 
 def test_indices_outside_the_pool_or_the_step_are_refused(load):

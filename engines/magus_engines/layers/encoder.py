@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from magus_engines.layers.native import EncoderStack, activate
+from magus_engines.layers.native import EncoderStack
 from magus_engines.layers.weight_loader import LayerNorm, Weights
 from magus_kernels import native
 from magus_kernels.native import Norm
@@ -18,15 +18,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
-
-
-def activation_for(weights: Weights, name: str) -> Callable[[Tensor], Tensor]:
-    return partial(activate, name) if weights.placement.backend == "native" else ACTIVATIONS[name]
-
-
-def glu_for(weights: Weights) -> Callable[[Tensor], Tensor]:
-    is_native = weights.placement.backend == "native"
-    return (lambda x: activate("silu", *x.chunk(2, dim=-1))) if is_native else F.glu
 
 
 class Mlp(nn.Module):

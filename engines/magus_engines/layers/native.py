@@ -22,17 +22,6 @@ class NativeLinear(nn.Module):
         return torch.from_numpy(padded[:, : self.out_features]).unflatten(0, x.shape[:-1])
 
 
-def activate(name: str, x: Tensor, gates: Tensor | None = None) -> Tensor:
-    """Unlike torch's, it rounds the end of a thread's share like the rest.
-
-    Each of these activations multiplies `x` by a function of `gates`, which by default are `x`.
-    """
-    slope, cubic, _ = native.ACTIVATIONS[name]
-    arrays = (y.flatten(0, -2).numpy() for y in (x, x if gates is None else gates))
-    gated = native.kernels().gate(*arrays, slope, cubic, torch.get_num_threads())
-    return torch.from_numpy(gated).view(x.shape)
-
-
 class EncoderStack:
     """A tower's blocks, each given as its QKV, attention's output, up and down."""
 

@@ -11,8 +11,7 @@ import torch
 
 from bench import random_omni
 from magus_engines.backends import load_graph
-from magus_engines.layers.encoder import ACTIVATIONS, smooth_images
-from magus_engines.layers.native import activate
+from magus_engines.layers.encoder import smooth_images
 from magus_engines.layers.weight_loader import Weights
 from magus_engines.models import clip
 from magus_engines.models.clip_config import ClipCheckpoint
@@ -35,9 +34,8 @@ DECODERS |= {"gemma3": {"sliding_window": 70}}
 WITH_TOWERS = {
     "smolvlm": lambda folder, _: tiny.save_smolvlm(folder),
     "qwen2_5_omni": lambda folder, _: random_omni.save(folder, "tiny"),
-    "qwen3_vl": save_qwen,
-    "gemma3": save_gemma,
-    "gemma4_e": save_gemma,
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5"), save_qwen),
+    **dict.fromkeys(("gemma3", "gemma4_e", "gemma4"), save_gemma),
 }
 FORCED = 11
 
@@ -118,34 +116,23 @@ def test_replies_about_media_are_the_same_alone_and_together(tmp_path, name):
     folder, shared = WITH_TOWERS[name](tmp_path, name), picture(60, 90)
     media = [[shared], [shared, picture(61, 90)], [picture(59, 90)], []]
 
-    def replies(is_together, **options):
-        with open_model(folder, "native", "int8", **options) as model:
-            others = {"audio": sound(9_000), "video": Video(frames(4, 60, 90), 1.0)}
-            parts = media + [[others[kind]] for kind in others if kind in model.modalities]
-            prompts = [prompt_of(model, [*some, "What is it?"]) for some in parts]
-            session, sampling = model.session(), SamplingParams(0.8, top_p=0.9)
+    async def replies(model, is_together):
+        others = {"audio": sound(9_000), "video": Video(frames(4, 60, 90), 1.0)}
+        parts = media + [[others[kind]] for kind in others if kind in model.modalities]
+        prompts = [prompt_of(model, [*some, "What is it?"]) for some in parts]
+        session, sampling = model.session(), SamplingParams(0.8, top_p=0.9)
+        calls = (session.generate(prompt, 6, sampling=sampling) for prompt in prompts)
+        done = await asyncio.gather(*calls) if is_together else [await call for call in calls]
+        return [(reply.tokens, reply.probabilities) for reply in done]
 
-            async def generate():
-                calls = (session.generate(prompt, 6, sampling=sampling) for prompt in prompts)
-                return await asyncio.gather(*calls) if is_together else [await c for c in calls]
-
-            return [(reply.tokens, reply.probabilities) for reply in asyncio.run(generate())]
-
-    alone = replies(False, step_tokens=512, prefix_cache=False)
-    with patch.dict("magus_runtime.llm.local._STEP_PIECES", cpu=16):
-        assert replies(True, step_tokens=150) == alone
-
-
-@pytest.mark.parametrize("name", ["silu", "gelu_pytorch_tanh"])
-def test_an_activation_is_the_same_on_any_number_of_threads(kernels, name):
-    x = 3 * torch.randn(2, 101, 1001, generator=torch.Generator().manual_seed(0))
-    with threads(1):
-        alone = activate(name, x)
-    with threads(7):
-        assert torch.equal(activate(name, x), alone)
-    torch.testing.assert_close(alone, ACTIVATIONS[name](x), atol=1e-5, rtol=1e-5)
-    gated = activate("silu", *x[..., 1:].chunk(2, dim=2))
-    torch.testing.assert_close(gated, torch.nn.functional.glu(x[..., 1:]), atol=1e-5, rtol=1e-5)
+    with open_model(folder, "native", "int8", step_tokens=512, prefix_cache=False) as model:
+        alone = asyncio.run(replies(model, is_together=False))
+    with (
+        patch.dict("magus_runtime.llm.local._STEP_PIECES", cpu=16),
+        open_model(folder, "native", "int8", step_tokens=150) as model,
+    ):
+        for _ in ("new", "cached"):
+            assert asyncio.run(replies(model, is_together=True)) == alone
 
 
 @pytest.mark.parametrize("family", ["siglip", "clip"])
@@ -160,3 +147,5 @@ def test_a_vector_is_the_same_alone_and_in_a_batch(tmp_path, family):
             tower = load_graph(spec(weights), EngineCache(2**30), resources)
             alone = [tower(*one)[0] for one in zip(*(x.split(1) for x in inputs), strict=True)]
             assert torch.equal(tower(*inputs)[0], torch.cat(alone))
+            with threads(64):  # by which torch's share of a tower may round
+                assert torch.cosine_similarity(tower(*inputs)[0], torch.cat(alone)).min() > 0.999

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from magus_engines.layers.config import require
-from magus_engines.layers.encoder import activation_for, glu_for
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import RMSNorm, Weights, unweighted_norm
 from magus_engines.models.gemma4.layers import ClippedLinear
@@ -93,10 +92,10 @@ class _Mlp(nn.Module):
         self.up = ClippedLinear(weights, "ffw_layer_1", config.is_clipped)
         self.down = ClippedLinear(weights, "ffw_layer_2", config.is_clipped)
         self.post_norm = RMSNorm(weights.under("post_layer_norm."), _BLOCK_NORM_EPS)
-        self.silu, self.share = activation_for(weights, "silu"), config.mlp_share
+        self.share = config.mlp_share
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.share * self.post_norm(self.down(self.silu(self.up(self.norm(x)))))
+        return x + self.share * self.post_norm(self.down(F.silu(self.up(self.norm(x)))))
 
 
 class _Attention(nn.Module):
@@ -142,13 +141,12 @@ class _Convolution(nn.Module):
         self.kernel = nn.Buffer(weights["depthwise_conv1d.weight"])
         self.conv_norm = RMSNorm(weights.under("conv_norm."), config.norm_eps)
         self.out = ClippedLinear(weights, "linear_end", config.is_clipped)
-        self.glu, self.silu = glu_for(weights), activation_for(weights, "silu")
 
     def forward(self, x: Tensor) -> Tensor:
         channels, _, width = self.kernel.shape
-        gated = F.pad(self.glu(self.up(self.norm(x))).mT, (width - 1, 0))
+        gated = F.pad(F.glu(self.up(self.norm(x))).mT, (width - 1, 0))
         mixed = F.conv1d(gated, self.kernel, groups=channels).mT.contiguous()
-        return x + self.out(self.silu(self.conv_norm(mixed)))
+        return x + self.out(F.silu(self.conv_norm(mixed)))
 
 
 class _Block(nn.Module):

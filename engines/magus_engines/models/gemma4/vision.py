@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from magus_engines.layers.config import require
-from magus_engines.layers.encoder import activation_for
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import RMSNorm, Weights, unweighted_norm
 from magus_engines.models.gemma4.layers import ClippedLinear
@@ -81,7 +80,6 @@ class _Block(nn.Module):
         self.q, self.k, self.v, self.out = (linear(f"self_attn.{part}") for part in "qkvo")
         self.q_norm, self.k_norm = norm("self_attn.q_norm"), norm("self_attn.k_norm")
         self.gate, self.up, self.down = map(linear, ("mlp.gate", "mlp.up", "mlp.down"))
-        self.gelu = activation_for(weights, "gelu_pytorch_tanh")
         self.attention_norm = norm("input_layernorm")
         self.attention_post_norm = norm("post_attention_layernorm")
         self.mlp_norm = norm("pre_feedforward_layernorm")
@@ -101,7 +99,7 @@ class _Block(nn.Module):
         x = x + self.attention_post_norm(self.out(attended.transpose(1, 2).flatten(2)))
 
         normed = self.mlp_norm(x)
-        gated = self.gelu(self.gate(normed)) * self.up(normed)
+        gated = F.gelu(self.gate(normed), approximate="tanh") * self.up(normed)
         return x + self.mlp_post_norm(self.down(gated))
 
 
