@@ -340,15 +340,4 @@ class QueryTile {
   int largest_block_ = 0;
 };
 
-inline std::vector<QueryTile> tile(std::span<const Group> groups, int sharing) {
-  std::vector<QueryTile> tiles;
-  for (const Group& group : groups) {
-    const int num_queries = group.rows.size() * sharing;
-    for (int first = 0; first < num_queries; first += QueryTile::kMaxQueries) {
-      tiles.emplace_back(group, sharing, first);
-    }
-  }
-  return tiles;
-}
-
 }  // namespace magus::cpu

@@ -60,6 +60,16 @@ inline Ints widen(Ints sums) {
 }
 #endif
 
+// The same over a word of 4 bytes, or without VNNI of two 16-bit numbers. It never saturates.
+inline Ints add_exact_dot(Ints sums, Bytes unsigned_codes, Bytes signed_codes) {
+#ifdef __AVX512VNNI__
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_codes), "v"(signed_codes));
+#else
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(MAGUS_SIMD(madd_epi16)(unsigned_codes, signed_codes)));
+#endif
+  return sums;
+}
+
 inline Ints lane_numbers() {
   Ints numbers;
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;

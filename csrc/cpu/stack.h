@@ -14,6 +14,7 @@
 
 #include "attention.h"
 #include "delta_net.h"
+#include "dense_attention.h"
 #include "elementwise.h"
 #include "linear.h"
 #include "team.h"
@@ -47,6 +48,38 @@ struct Attention {
   Heads heads;
   bool has_own_kv;  // else an earlier layer has turned and stored it
   unsigned mask, rope, kv_layer;
+};
+
+// The groups of one kind of mask, shared out between the two kernels.
+struct AttentionWork {
+  std::vector<QueryTile> tiles;
+  std::vector<std::span<const std::int32_t>> dense_groups;
+
+  AttentionWork(std::span<const Group> groups, int sharing, bool is_tower) {
+    for (const Group& group : groups) {
+      const bool is_dense = is_tower && DenseHead::suits(group);
+      if (is_dense) dense_groups.push_back(group.rows);
+      const int num_queries = is_dense ? 0 : group.rows.size() * sharing;
+      for (int first = 0; first < num_queries; first += QueryTile::kMaxQueries) {
+        tiles.emplace_back(group, sharing, first);
+      }
+    }
+  }
+
+  // `dense_heads` is room for the KV heads of one group.
+  void run(Team& team, const AttentionLayer& layer, std::span<DenseHead> dense_heads) const {
+    const Heads heads = layer.heads;
+    team.for_each(heads.num_kv * tiles.size(),
+                  [&](int item) { tiles[item % tiles.size()].attend(layer, item / tiles.size()); });
+    for (const auto rows : dense_groups) {
+      team.for_each(heads.num_kv, [&](int head) { dense_heads[head].pack(layer, rows, head); });
+      const int num_tiles = ceil_div(rows.size(), DenseHead::kTileQueries);
+      team.for_each(heads.num_queries * num_tiles, [&](int item) {
+        const int head = item / num_tiles;
+        dense_heads[head / heads.sharing()].attend(layer, head, item % num_tiles);
+      });
+    }
+  }
 };
 
 class Stack {
@@ -99,6 +132,7 @@ class Stack {
     const std::size_t kind = std::ranges::find(tilings_, tiling) - tilings_.begin();
     if (kind == tilings_.size()) tilings_.push_back(tiling);
     attentions_.push_back(attention);
+    dense_heads_.resize(std::max<std::size_t>(dense_heads_.size(), heads.num_kv));
 
     operations_.push_back([=](Pass& pass) {
       const StackInputs& in = pass.inputs;
@@ -111,10 +145,7 @@ class Stack {
         if (!in.ropes.empty()) layer.turn(row, in.ropes[attention.rope], attention.has_own_kv);
         if (!in.pool.empty() && attention.has_own_kv) layer.keep(row, in.new_slots[row]);
       });
-      const std::vector<QueryTile>& tiles = pass.tiles[kind];
-      pass.team.for_each(heads.num_kv * tiles.size(), [&](int item) {
-        tiles[item % tiles.size()].attend(layer, item / tiles.size());
-      });
+      pass.attention[kind].run(pass.team, layer, pass.dense_heads);
       if (heads.is_gated) pass.team.for_each(pass.rows, [&](int row) { layer.gate(row); });
     });
     return out;
@@ -166,15 +197,16 @@ class Stack {
 
   void run(const StackInputs& inputs, std::span<const Matrix> outputs, int num_threads) {
     check(inputs);
-    std::vector<std::vector<QueryTile>> tiles;
-    for (const auto& [mask, sharing] : tilings_)
-      tiles.push_back(tile(inputs.groups[mask], sharing));
+    std::vector<AttentionWork> attention;
+    for (const auto& [mask, sharing] : tilings_) {
+      attention.emplace_back(inputs.groups[mask], sharing, inputs.pool.empty());
+    }
 
     const std::lock_guard lock(mutex_);
     const std::vector<Matrix> results = place_results(inputs.rows);
     rounded_.resize(inputs.rows, widest_product_);
     Team::run(num_threads, [&](Team& team) {
-      Pass pass{team, inputs, tiles, results, outputs, rounded_, inputs.rows};
+      Pass pass{team, inputs, attention, results, outputs, rounded_, dense_heads_, inputs.rows};
       team.for_each(pass.rows,
                     [&](int row) { std::copy_n(inputs.x[row], input.count, results[0][row]); });
       for (const auto& operation : operations_) operation(pass);
@@ -191,9 +223,10 @@ class Stack {
   struct Pass {
     Team& team;
     const StackInputs& inputs;
-    std::span<const std::vector<QueryTile>> tiles;
+    std::span<const AttentionWork> attention;
     std::span<const Matrix> results, outputs;
     Rounded& rounded;
+    std::span<DenseHead> dense_heads;
     int rows;
 
     Matrix operator[](Columns x) const {
@@ -278,6 +311,7 @@ class Stack {
   std::mutex mutex_;  // of the scratch, which is kept because fresh pages cost as much as their use
   std::vector<std::vector<Floats>> buffers_;
   Rounded rounded_;
+  std::vector<DenseHead> dense_heads_;
 };
 
 }  // namespace magus::cpu

@@ -128,6 +128,32 @@ def test_a_query_gets_the_same_bits_alone_and_among_siblings(kernels, heads, siz
     torch.testing.assert_close(got, want.transpose(0, 1).flatten(1), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("rows", [128, 197, 331])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 3, 64), (4, 2, 72), (1, 1, 10)])
+def test_a_towers_attention_in_8_bits(kernels, rows, heads, kv_heads, size):
+    """Of two frames. Keys and values lie far from zero, and one key draws most of some queries."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, count, rows, size) for count in (heads, kv_heads, kv_heads))
+    k[:, :, 70] *= 4
+    k, v = k + 20 * torch.randn(size), v + (offsets := 20 * torch.randn(size))
+    x = torch.cat([q, k, v], dim=1).transpose(1, 2).reshape(2 * rows, -1).numpy()
+    stack = kernels.Stack(x.shape[1])
+    kv = stack.input[heads * size :]
+    stack.output(stack.attend(stack.input, kv, heads, kv_heads, size, size**-0.5))
+
+    def attend(x, num_threads):
+        frames = [(own, own[:0], None, None) for own in every_row(x).reshape(-1, rows)]
+        return stack(x, every_row(x), [frames], [], num_threads)[0]
+
+    got = attend(x, 3)
+    assert np.array_equal(got[rows:], attend(x[rows:], 1))
+    want = F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
+    error = torch.from_numpy(got).view_as(want) - want
+    assert error.norm() < 0.025 * (want - offsets).norm()
+    x[5] = np.nan
+    assert np.isnan(attend(x, 1)[:rows]).all()
+
+
 def test_an_operation_changes_only_its_columns_and_wanted_rows_keep_their_own(kernels):
     x, wanted = torch.randn(9, 45, generator=torch.Generator().manual_seed(0)), [1, 4, 8]
     stack = kernels.Stack(45)
