@@ -166,10 +166,11 @@ class Deliberation:
             text, request.choices, bool(self.inputs.paths) and not wants_prose
         )
         inputs = await self._inputs_of(index)
-        inputs = await self._glancing_at(inputs, [r for r in inputs.recordings if not r.is_indexed])
         if self.symphony and self.plan.wants_chapters:
             searched = await self.symphony.chapters(self.session, self.settings, inputs.recordings)
-        elif self.symphony and any(recording.is_indexed for recording in inputs.recordings):
+            return Delivery(searched, searched.nodes[searched.best].text)
+        inputs = await self._glancing_at(inputs, [r for r in inputs.recordings if not r.is_indexed])
+        if self.symphony and any(recording.is_indexed for recording in inputs.recordings):
             answers = list(question.options.values())
             searched = await self.symphony.answer(
                 self.session,

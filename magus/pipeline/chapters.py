@@ -16,7 +16,6 @@ from magus.pipeline.slides import Slide, reads_alike
 from magus.pipeline.topics import topic_starts
 from magus.pipeline.trace import RequestTrace
 from magus.pipeline.transcript import Transcript
-from magus_runtime.auxiliary.ocr import OcrError
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.index.indexer import Indexer
 from magus_runtime.media.clips import clock_range
@@ -55,11 +54,7 @@ def outline(recording: InputRecording, indexer: Indexer, trace: RequestTrace) ->
 
     Frames are embedded and speech is heard only if the slides leave something open.
     """
-    try:
-        headed = _headed(recording.slides(indexer, trace))
-    except OcrError as error:
-        trace.warn(f"slides were not read: {error}")
-        headed = []
+    headed = _headed(recording.slides(indexer, trace))
     duration_s = round(recording.duration_s, 3)
     min_s = max(_MIN_S, _MIN_SHARE * duration_s)
     edges_s = [0, *(time_s for c in headed for time_s in (c.start_s, c.end_s)), duration_s]

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.index.frame_index import FrameIndex
 
-# The cosine distances that part two stretches. Shots of one scene lie 0.1 to 0.3 apart, so those
-# of a quick sequence need more, and so does a camera that only pans.
-_AT_A_CUT, _IN_A_SHOT, _BESIDE_A_FLASH = 0.1, 0.25, 0.3
-_QUICK_SHOT_S = 5
+# The cosine distances that part two long stretches. A camera that only pans needs more.
+_AT_A_CUT, _IN_A_SHOT = 0.1, 0.25
+# Shots of one scene lie 0.1 to 0.3 apart, so the shorter of two stretches adds to that.
+_LENGTHS_S, _ADDED = (0, 5, 20), (0.4, 0.1, 0)
 _SAME_VIEW, _RECENT = 0.9, 3  # a cosine; the stretches within which a view counts as coming back
+_TURN_S = 30  # views that take longer turns are no dialogue
 
 
 class PictureChange(NamedTuple):
@@ -36,12 +37,14 @@ def picture_changes(
     def distance(one: int, other: int) -> float:
         return 1 - float(_unit(sums[one]) @ _unit(sums[other]))
 
+    def shorter_s(seam: int) -> float:
+        return min(each.end_s - each.start_s for each in stretches[seam : seam + 2])
+
     def contrast(seam: int) -> float:
         """Below 1, the stretches on its two sides belong together."""
-        shorter_s = min(each.end_s - each.start_s for each in stretches[seam : seam + 2])
         least = _AT_A_CUT if stretches[seam + 1].starts_shot else _IN_A_SHOT
-        least += _BESIDE_A_FLASH * max(0, 1 - shorter_s / _QUICK_SHOT_S)
-        return distance(seam, seam + 1) / (least if shorter_s >= min_s else 2)
+        least += float(np.interp(shorter_s(seam), _LENGTHS_S, _ADDED))
+        return distance(seam, seam + 1) / (least if shorter_s(seam) >= min_s else 2)
 
     contrasts = np.array([contrast(seam) for seam in range(len(stretches) - 1)])
     while len(contrasts) and contrasts[seam := int(contrasts.argmin())] < 1:
@@ -60,7 +63,7 @@ def picture_changes(
     return [
         PictureChange(stretches[n].start_s, distance(n - 1, n), any(both))
         for n, both in sides.items()
-        if not all(both)
+        if not all(both) or shorter_s(n - 1) > _TURN_S
     ]
 
 

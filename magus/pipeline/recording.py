@@ -112,10 +112,13 @@ class InputRecording:
             self.transcript.prepared()
 
     def slides(self, indexer: Indexer, trace: RequestTrace) -> list[Slide]:
-        """Its print is indexed when that is first needed. Raises `OcrError`."""
-        if self.source.kind != "video":
+        """Its print is indexed when that is first needed."""
+        try:
+            screens = indexer.screens(self.path, self.source) if self.source.kind == "video" else []
+        except ocr.OcrError as error:
+            trace.warn(f"slides were not read: {error}")
             return []
-        if screens := indexer.screens(self.path, self.source):
+        if screens:
             trace.backends["ocr"] = ocr.BACKEND
         return slides_of(screens)
 

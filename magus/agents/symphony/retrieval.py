@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch.nn.functional as F
@@ -14,6 +15,10 @@ from magus.agents.symphony.context import Moment, QuestionContext, Span
 from magus.pipeline.recording import InputRecording
 from magus_runtime.auxiliary.embedding import Embedder
 from magus_runtime.index.frame_index import FrameIndex, Hit
+
+_KINDS_OF_FRAME = "a presentation slide with text", "a photo", "a still from a film"
+_MIN_SLIDE_SHARE = 0.2  # of a video's length
+_kind_vectors = WeakKeyDictionary[Embedder, Tensor]()
 
 
 class Query(NamedTuple):
@@ -49,6 +54,17 @@ class Retrieval:
                     hit = Hit(*bounds_s, float(similarities[samples].max()), samples)
                     found.append(self._moment(recording, hit, query))
         return sorted(found, key=lambda moment: -moment.similarity)
+
+    def has_slides(self, recording: InputRecording) -> bool:
+        """Whether enough of it looks like slides to be worth reading. It decodes nothing."""
+        if not (index := recording.frames):
+            return False
+        if (kinds := _kind_vectors.get(self._embedder)) is None:
+            kinds = _kind_vectors[self._embedder] = self._embedder.embed_texts(_KINDS_OF_FRAME)
+        slide, *others = index.similarities(kinds, self._embedder.placement.device)
+        lengths_s = np.array([segment.end_s - segment.start_s for segment in index.segments])
+        slides_s = lengths_s[slide > np.max(others, axis=0)].sum()
+        return bool(slides_s >= _MIN_SLIDE_SHARE * index.duration_s)
 
     def log_odds_below(self, best: Moment, moment: Moment) -> float:
         return self._embedder.logit_scale * (best.similarity - moment.similarity)

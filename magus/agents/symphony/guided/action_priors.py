@@ -12,11 +12,12 @@ _STRONG, _WEAK = 3.5, 1.5
 
 
 def action_priors(
-    context: GuidedContext, is_in_transcript: bool
+    context: GuidedContext, is_in_transcript: bool, is_on_a_slide: bool
 ) -> tuple[ActionPriors, ActionPriors]:
     """For the first action, and for all later ones."""
     form, is_of_one_thing = context.form, context.wants_showings or context.want == "sign"
-    is_spoken = form.is_of_speech or form.asks_a_name or (is_in_transcript and not form.is_of_sight)
+    may_be_spoken = form.asks_a_name or (is_in_transcript and not form.is_of_sight)
+    is_spoken = form.is_of_speech or (may_be_spoken and not is_on_a_slide)
     is_spoken &= context.want != "sign"
     is_broad = form.is_broad and not context.is_instant
     first = {

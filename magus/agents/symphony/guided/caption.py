@@ -28,6 +28,8 @@ from magus_runtime.media.clips import Cue, clock
 
 T = TypeVar("T")
 
+SAID_COVERAGE = 0.5  # with this share of a question's words, a passage may answer it
+
 _NUM_READ, _MAX_MENTIONS = 3, 200
 _MAX_PAGE_PASSAGES = 64  # more share a page only if their times are wrong
 _WAVE = 8  # pages that are read together
@@ -49,14 +51,18 @@ class Caption:
     def has_words(self) -> bool:
         return bool(self._pages)
 
-    def has_question_words(self) -> bool:
-        """The first time, it blocks while it prepares all that the other methods read."""
-        return bool(self._pages) and any(passage.coverage >= 0.5 for passage in self._matching)
+    def coverage(self) -> float:
+        """The largest share of the question's words that one passage has.
+
+        The first time, it blocks while it prepares all that the other methods read.
+        """
+        found = self._matching if self._pages else []
+        return max((passage.coverage for passage in found), default=0)
 
     def answers_better_than(self, named: "Caption") -> bool:
         """Whether the question's time is one that is spoken of, as in "Why close at 5:30?"."""
         form = self._context.form
-        if form.is_of_sight or not (self._terms and self.has_question_words()):
+        if form.is_of_sight or not (self._terms and self.coverage() >= SAID_COVERAGE):
             return False
         best = max(self._matching, key=lambda passage: passage.coverage)
         there = max((passage.coverage for passage in named._matching), default=0)

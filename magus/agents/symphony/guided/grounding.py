@@ -1,7 +1,6 @@
 """The Grounding agent: where in the videos to look."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,15 +9,18 @@ from magus.agents.symphony.context import Moment
 from magus.agents.symphony.guided import prompts
 from magus.agents.symphony.guided.context import GuidedContext
 from magus.agents.symphony.guided.frame_grading import grade_of, sighting
-from magus.agents.symphony.guided.screen_text import slides_with_its_words
 from magus.agents.symphony.guided.showings import find_all
+from magus.agents.symphony.guided.slides import (
+    asks_when_shown,
+    showings_of_named_slide,
+    slides_with_its_words,
+)
 from magus.agents.symphony.guided.times import without_times
 from magus.agents.symphony.retrieval import Query, Retrieval, joined
 from magus_runtime.concurrency import at_once, in_thread, together
 
 _NUM_HITS = 12
 _REPEAT_LOG_ODDS = 1.5  # a range this close to the best is the same thing, shown again
-_SHOWN = re.compile(r"\b(show\w*|appear\w*|display\w*|seen?|up|start|begin)\b|\bis the.* slide\W*$")
 _WAVE = 8  # segments that are graded together
 _KEPT_GRADE, _NUM_KEPT = 3, 3
 _SUBJECT_TOKENS = 20
@@ -32,7 +34,7 @@ class Grounding:
         self._videos = [span for span in context.spans if span.recording.frames]
         self._query: Query | None = None
         self._slides: list[Moment] = []
-        self._has_graded = False
+        self._has_graded = self._has_given_slides = False
         self.notes: dict[str, str] = {}
 
     @property
@@ -40,17 +42,26 @@ class Grounding:
         has_frames = self._query is None or self._num_gradable >= 1
         return bool(self._videos) and not self._has_graded and has_frames
 
+    async def read_slides(self, said_coverage: float) -> bool:
+        """Whether any has the question's words. The first search then gives those."""
+        context = self._context
+        is_named = context.is_instant and not context.wants_showings
+        if self._videos and context.has("grounding") and not (is_named or context.form.neighbour):
+            self._slides = await showings_of_named_slide(context)
+            self._slides = self._slides or await slides_with_its_words(
+                context, self._retrieval, said_coverage
+            )
+        return bool(self._slides)
+
     async def search(self, doubted: Sequence[Moment]) -> list[Moment]:
         """The best first. A search after one by CLIP grades what has not been `doubted`."""
         context = self._context
         if context.is_instant and not context.wants_showings and (named := await self._named()):
             self._has_graded, self.notes["route"] = True, "the times in the question"
             return named
-        if self._query is None and not (doubted or context.form.neighbour):
-            self._slides = await slides_with_its_words(context)
-            if self._slides:
-                self.notes["route"] = "the words on the slides"
-                return list(self._slides)
+        if self._slides and not self._has_given_slides:
+            self._has_given_slides, self.notes["route"] = True, "the words on the slides"
+            return list(self._slides)
         needs_thought = True
         if self._query is None:
             subject, needs_thought = await at_once(self._expand(), self._needs_thought())
@@ -67,8 +78,7 @@ class Grounding:
 
     async def showings(self, lead: Moment) -> tuple[list[Moment], float]:
         """Of what a search has found, with the belief in that."""
-        # Unless it asks when the slide is shown, the time may be printed on it.
-        if lead in self._slides and _SHOWN.search(self._context.text.lower()):
+        if lead in self._slides and asks_when_shown(self._context):
             return sorted([lead, *lead.repeats], key=self._context.place_of), 1.0
         if self._query is None or lead.anchor or not lead.subject:
             return [], 0

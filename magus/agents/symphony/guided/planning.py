@@ -12,10 +12,12 @@ from magus.agents.symphony.chapters import chapters_of
 from magus.agents.symphony.context import Moment
 from magus.agents.symphony.guided import prompts, showings, timeline, visual_perception
 from magus.agents.symphony.guided.action_priors import ActionPriors, action_priors
-from magus.agents.symphony.guided.caption import Caption
+from magus.agents.symphony.guided.caption import SAID_COVERAGE, Caption
 from magus.agents.symphony.guided.context import Finding, GuidedContext
 from magus.agents.symphony.guided.grounding import Grounding
+from magus.agents.symphony.guided.question_form import counts_slides
 from magus.agents.symphony.guided.reflection import Verdict, reflect
+from magus.agents.symphony.guided.slides import count_slides
 from magus.agents.symphony.retrieval import Retrieval, scenes_of
 from magus.pipeline.step_inputs import SearchResult
 from magus.result import Evidence, Node
@@ -69,8 +71,9 @@ class Planning:
     async def run(self) -> SearchResult:
         """One answer is always finished and judged, even past a limit or the deadline."""
         context = self._context
-        is_in_transcript = await in_thread(self._caption.has_question_words)
-        self._first, self._later = action_priors(context, is_in_transcript)
+        coverage = await in_thread(self._caption.coverage)
+        is_on_a_slide = not self._computed and await self._grounding.read_slides(coverage)
+        self._first, self._later = action_priors(context, coverage >= SAID_COVERAGE, is_on_a_slide)
         stop = await self._round()
         try:
             async with asyncio.timeout_at(context.expires_at) as deadline:
@@ -128,7 +131,7 @@ class Planning:
             return ["answer"]
         if not history and (computed := self._computed):
             return [computed]
-        is_first = set(history) <= {"list"}
+        is_first = set(history) <= {"list", "slides"}
         if last == "search" and self._leads:
             return ["look"]
         is_new = not self._finding  # no answer waits for the critic
@@ -157,6 +160,8 @@ class Planning:
             return "quote"
         if context.want == "chapters":
             return "chapters"
+        if context.want == "number" and counts_slides(context.text):
+            return "slides"
         is_heard = form.is_of_speech or (form.summarises and self._caption.has_words)
         is_of_a_range = (
             context.window and form.is_broad and not (is_heard or context.wants_showings)
@@ -169,7 +174,7 @@ class Planning:
         offered = self._offered()
         if len(offered) < 2:
             return next(iter(offered), None)
-        done = [_DONE[action] for action in self._history if action != "list"]
+        done = [_DONE[action] for action in self._history if action in _DONE]
         examples = [(_state(q, steps), action) for q, steps, action in prompts.PLANNER_EXAMPLES]
         prompt = labelling(prompts.PLANNER, labelled(examples), _state(self._context.text, done))
         with self._context.trace.timing("long video: planning"):
@@ -195,6 +200,9 @@ class Planning:
         elif action == "chapters":
             text, moments = await chapters_of(context, context.spans)
             finding = Finding(text, 1.0, moments, [], supports=[1.0] * len(moments))
+        elif action == "slides":
+            if not (finding := await count_slides(context)):
+                context.want = "thing"  # they may be a playground's
         elif action == "list":
             finding = await timeline.list_scenes(context)
         elif action == "compare":

@@ -67,6 +67,7 @@ part section scenes show shows please summarise summarize summary go goes went o
 everything things anything action explain recap rundown overview account footage clip segment period
 during stretch range displayed showing just exactly briefly
 """
+_DECK = "total deck presentation lecture used different"
 _PRONOUN = re.compile(r"\b(its?|he|him|his|she|her|they|them|their)\b")
 _NEGATION = re.compile(
     r"\b((?<!yes or )(?<!yes/)no|not|never|except|missing|absent|without|revers\w+|backwards?)\b"
@@ -105,6 +106,13 @@ def subject_terms(text: str) -> list[str]:
     terms = [term for term in search_terms(text) if term not in _ASKING.split()]
     is_in_a_name = not set(re.findall(r"\bthe final (\w+)", text.lower())).isdisjoint(terms)
     return ["final"] * is_in_a_name + terms
+
+
+def counts_slides(question: str) -> bool:
+    """All of them, and not those that have something."""
+    text = without_times(question)
+    terms = set(subject_terms(text)) - set(_DECK.split())
+    return terms == {"slides"} and bool(re.search(r"\b(how many|number of|count)\b", text))
 
 
 def form_of(question: str) -> Form:

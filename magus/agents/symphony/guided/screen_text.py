@@ -1,4 +1,4 @@
-"""Frames with print on them, such as slides: finding one by its number or words, and reading it."""
+"""Reading a frame that has print on it, such as a slide."""
 
 import re
 from collections.abc import Sequence
@@ -8,10 +8,8 @@ from PIL import Image
 
 from magus.agents.reasoning.answering import AnswerAgent
 from magus.agents.reasoning.default_search import DefaultSearch
-from magus.agents.symphony.context import Moment
+from magus.agents.symphony.context import Moment, Span
 from magus.agents.symphony.guided.context import Finding, GuidedContext
-from magus.agents.symphony.guided.question_form import subject_terms
-from magus.agents.symphony.guided.times import TimeWindow, named_slide, without_times
 from magus.agents.symphony.visual_perception import printed_in, slides_in
 from magus.pipeline.pages import Page
 from magus.pipeline.perception import frame_label
@@ -19,46 +17,13 @@ from magus.pipeline.step_inputs import StepInputs
 from magus.pipeline.trace import RequestTrace
 from magus_runtime.auxiliary import ocr
 from magus_runtime.concurrency import in_thread
-from magus_runtime.index.keywords import matches
 from magus_runtime.llm.client import RemoteError
 from magus_runtime.llm.messages import Part
 from magus_runtime.media import Picture
 from magus_runtime.multimodal.pieces import Media
 
 _MIN_SUPPORT = 0.5
-_MIN_COVERAGE, _MAX_LEADS = 0.5, 2
-_SLIDE = re.compile(r"\bslides?\b", re.IGNORECASE)
-
-
-async def slide_window(context: GuidedContext) -> TimeWindow | None:
-    """Of the slide that the question numbers, when it is first shown."""
-    number = named_slide(context.text)
-    videos = [span for span in context.spans if span.recording.frames]
-    if not (number and videos and ocr.is_installed()):
-        return None
-    slides = [slide for slide, _ in await slides_in(context, videos[:1])]
-    count = max((slide.number for slide in slides), default=0)
-    for slide in slides:
-        if slide.number == (number if number > 0 else count):
-            return TimeWindow(slide.start_s, slide.end_s, slide_s=slide.screen.time_s)
-    context.trace.warn(f"that slide was not found; {count} could be told apart")
-    return None
-
-
-async def slides_with_its_words(context: GuidedContext) -> list[Moment]:
-    """If the question speaks of a slide. The best first, each with its other showings."""
-    terms = subject_terms(_SLIDE.sub("", without_times(context.topic)))
-    if not (terms and _SLIDE.search(context.topic) and ocr.is_installed()):
-        return []
-    slides = await slides_in(context, context.spans)
-    # A slide is named by its heading, which therefore counts twice.
-    texts = [f"{slide.heading} {slide.screen.text}" for slide, _ in slides]
-    found = (await in_thread(matches, texts, terms))[:_MAX_LEADS]
-    leads = []
-    for slide, lead in (slides[n] for n, coverage in found if coverage >= _MIN_COVERAGE):
-        same = (m for s, m in slides if s.number == slide.number and m.recording is lead.recording)
-        leads.append(replace(lead, repeats=[moment for moment in same if moment is not lead]))
-    return leads
+_HEADING = re.compile(r"\b(title|head(ing|line)) (of|on)\b.{0,30}\bslide\b", re.IGNORECASE)
 
 
 async def quote_screen(context: GuidedContext, moment: Moment) -> Finding | None:
@@ -66,6 +31,9 @@ async def quote_screen(context: GuidedContext, moment: Moment) -> Finding | None
     if context.options or not (context.has("perception") and ocr.is_installed()):
         return None
     read, lines = await printed_in(context, moment)
+    if _HEADING.search(context.text):
+        span = Span(moment.recording, moment.times_s[0], moment.times_s[0] + 1e-3)
+        lines = [s.heading for s, _ in await slides_in(context, [span]) if s.heading] or lines
     supports = [1.0] if context.is_instant else None  # else the critic checks that it is the one
     return Finding("\n".join(lines), None, [read], [], supports=supports) if lines else None
 

@@ -8,7 +8,7 @@ from magus.agents.symphony.guided.caption import Caption
 from magus.agents.symphony.guided.context import GuidedContext
 from magus.agents.symphony.guided.planning import Planning
 from magus.agents.symphony.guided.question_form import form_of
-from magus.agents.symphony.guided.screen_text import slide_window
+from magus.agents.symphony.guided.slides import slide_window
 from magus.agents.symphony.guided.times import named_windows
 from magus.agents.symphony.guided.wants import want_of
 from magus.agents.symphony.retrieval import Retrieval

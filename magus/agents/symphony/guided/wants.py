@@ -8,7 +8,7 @@ from magus.agents.cognition.guided.chapter_hints import suggests_chapters
 from magus.agents.replies import labelled, labelling
 from magus.agents.symphony.guided import prompts
 from magus.agents.symphony.guided.context import GuidedContext, Want
-from magus.agents.symphony.guided.question_form import PRINT, Form
+from magus.agents.symphony.guided.question_form import PRINT, Form, counts_slides
 from magus.agents.symphony.guided.times import without_times
 
 # So only a model that is sure overrules the words. The default one is right half of the time.
@@ -45,6 +45,7 @@ _WORDS = re.compile(
 _TEXT = re.compile(
     rf"^what (does|do|did) .{{0,40}}{PRINT}.{{0,30}}\b(say|read|state)\b"
     rf"|^what('s| is| was) (written|printed|on (the \w* ?)?slide)"
+    r"|^what('s| is| was) the (title|head(ing|line)) (of|on) (the \w* ?)?slide"
     rf"|{_REQUEST}(read|transcribe|type (up|out)|text|words|wording|contents?)\b.{{0,20}}{PRINT}"
 )
 _LIST = re.compile(
@@ -72,7 +73,7 @@ def hint_of(question: str, form: Form) -> Want:
         return "sign"
     if _WORDS.search(text) and not form.summarises:
         return "words"
-    if _NUMBER.search(text):
+    if _NUMBER.search(text) or counts_slides(text):
         return "number"
     if _LIST.search(text):
         return "list"
