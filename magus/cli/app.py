@@ -1,5 +1,6 @@
 """The `magus` command. Each command imports what it needs, so that `--help` is instant."""
 
+import logging
 import os
 import sys
 import warnings
@@ -75,6 +76,7 @@ def main() -> None:
     # What these libraries have to say of a model is for its authors, and our errors quote theirs.
     for library in ("TRANSFORMERS", "DIFFUSERS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    logging.getLogger("asyncio").addFilter(interrupts.is_worth_logging)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="magus", standalone_mode=False)
     except typer.TyperException as error:

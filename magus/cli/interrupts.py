@@ -28,6 +28,11 @@ def leave() -> NoReturn:
     os._exit(STATUS)
 
 
+def is_worth_logging(_: object) -> bool:
+    """A filter for asyncio, which would report each task that Ctrl-C has cut short."""
+    return not interrupted.is_set()
+
+
 def _interrupt(_: int, frame: FrameType | None) -> None:
     """The first unwinds the command. But an extension that is being imported would abort on it."""
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):

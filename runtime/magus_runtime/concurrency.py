@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -39,21 +39,26 @@ async def in_own_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
 
 async def _run(executor: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
     cancelled = threading.Event()
+    # Not in the loop's future: asyncio prints a traceback for an error there that nobody reads.
+    outcome = Future[T]()
 
-    def run() -> T:
+    def run() -> None:
         _cancelled.set(cancelled)
-        check_cancelled()
-        return work()
+        try:
+            check_cancelled()
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
 
     thread = asyncio.get_running_loop().run_in_executor(executor, copy_context().run, run)
-    thread.add_done_callback(lambda done: done.cancelled() or done.exception())  # maybe unread
     try:
         await asyncio.wait([thread])
     except asyncio.CancelledError:
         cancelled.set()
         await asyncio.wait([thread], timeout=_STOP_S)
         raise
-    return thread.result()
+    thread.result()  # raises if the executor dropped it
+    return outcome.result()
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
