@@ -185,7 +185,7 @@ class Magus:
         outputs: Outputs,
         options: SearchOptions,
     ) -> AskRequest:
-        if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens > 0):
+        if max_tokens is not None and not (type(max_tokens) is int and max_tokens > 0):
             raise InputError(f"max_tokens cannot be {max_tokens!r:.60}; give a whole number from 1")
         settings = self._service.settings(options).replaced({"answer_tokens": max_tokens})
         return AskRequest(question, settings, choices=choices, outputs=outputs)

@@ -34,12 +34,8 @@ def content_of(media: Any) -> bytes:
     """A copy, so that the caller may go on changing the original."""
     if isinstance(media, bytes | bytearray | memoryview):
         return bytes(media)
-    if isinstance(media, io.BytesIO):  # whole, since writing to one leaves it at its end
-        return media.getvalue()
     if hasattr(media, "read"):
-        if isinstance(media, io.TextIOBase):
-            raise _refused("a file that is open as text", "open it with 'rb', or give its path")
-        return media.read()
+        return _whole(media)
     if is_sound(media):
         rate_hz, samples = sorted(media, key=_is_array)
         return _wav(_as_numpy(samples), int(rate_hz))
@@ -55,6 +51,18 @@ def content_of(media: Any) -> bytes:
 
 def _refused(what: str, remedy: str) -> MediaError:
     return MediaError(f"media cannot be {what}; {remedy}")
+
+
+def _whole(file: Any) -> bytes:
+    """From its start, since writing it, or an earlier question, has left it at its end."""
+    if isinstance(file, io.TextIOBase):
+        raise _refused("a file that is open as text", "open it with 'rb', or give its path")
+    try:
+        if hasattr(file, "seekable") and file.seekable():
+            file.seek(0)
+        return file.read()
+    except (OSError, ValueError) as error:
+        raise _refused(f"an unreadable file ({first_line(error)})", "open it with 'rb'") from None
 
 
 def _is_array(media: object) -> bool:

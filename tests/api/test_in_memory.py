@@ -5,10 +5,10 @@ import io
 import numpy as np
 import pytest
 import torch
-from magus.api.attachments import attachment_of, listed
 from PIL import ExifTags, Image
 
 import magus
+from magus.api.attachments import attachment_of, listed
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
 GREY = np.repeat(PIXELS[..., :1], 3, 2)
@@ -83,7 +83,7 @@ def test_a_rotated_photo_is_upright_and_the_original_unchanged(opened, tmp_path,
     with Image.open(path) as image, path.open("rb") as file:
         size = image.size
         (written := io.BytesIO()).write(path.read_bytes())
-        for media in (image, image, path.read_bytes(), file, written, magus.open_media(path)):
+        for media in (image, image, path.read_bytes(), file, file, written, magus.open_media(path)):
             assert np.array_equal(opened(media).pixels(), wanted)
         assert image.size == size
 
@@ -100,9 +100,11 @@ def test_every_mode_of_pillow_is_shown(opened, mode):
     assert opened(image).pixels() * 1.0 == pytest.approx(255 if mode == "1" else 200, abs=6)
 
 
-def test_a_closed_image_gets_a_message(opened, photos):
-    with Image.open(photos[0]) as image:
+def test_a_closed_image_or_file_gets_a_message(opened, photos):
+    with Image.open(photos[0]) as image, photos[0].open("rb") as file:
         pass
+    with pytest.raises(magus.MediaError, match="closed file"):
+        opened(file)
     with pytest.raises(magus.MediaError, match="damaged or closed"):
         opened(image)
 
