@@ -95,6 +95,7 @@ def allowing(mode, *tools):
         ({"tool_choice": "none"}, BOTH, []),
         ({"tool_choice": "required"}, BOTH, ["Paint", "ring"]),
         ({"tool_choice": "required", "tools": [RING]}, "No.", ["ring"]),
+        ({"tool_choice": "required"}, f"{BOTH}\nThat is all.", ["Paint", "ring"]),
         ({"parallel_tool_calls": False}, BOTH, ["Paint"]),
         ({"tool_choice": {"type": "function", "function": {"name": "Paint"}}}, BOTH, ["Paint"]),
         ({"tool_choice": {"type": "function", "function": {"name": "ring"}}}, "No.", ["ring"]),

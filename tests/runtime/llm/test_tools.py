@@ -178,7 +178,7 @@ def test_words_may_lead_up_to_several_calls(model):
         return
     assert read(model.grammar(), script) == ("One moment.", calls)
     assert read(model.grammar(is_parallel=False), script) is None
-    assert read(model.grammar(), f"{first} and more") is None
+    assert read(model.grammar(), f"{first}\nX") == ("", calls[:1])
     own = {"plain": f"```json\n{first}\n```", "gemma": f"{first}<|tool_response>"}
     assert read(model.grammar(), own.get(model.form, f"{first}\n")) == ("", calls[:1])
 
@@ -238,9 +238,7 @@ def test_an_inlined_schema_shows_what_references_and_unions_hide():
         ["name"], name=STRING, next={"$ref": "#/$defs/Stop", "nullable": True}
     )
     pairs = {f"d{i}": of(**{k: {"$ref": f"#/$defs/d{i + 1}"} for k in "ab"}) for i in range(40)}
-    assert (
-        len(json.dumps(inlined({"$ref": "#/$defs/d0", "$defs": pairs}))) < 20_000
-    )
+    assert len(json.dumps(inlined({"$ref": "#/$defs/d0", "$defs": pairs}))) < 20_000
 
 
 def history(text, tool):

@@ -22,7 +22,6 @@ class CallFormat:
     opener: str = ""
     closer: str = ""
     quote: str = ""
-    handover: str = ""  # ends the turn after its calls
     # These are regular expressions.
     gap: str = r"[ \n]{1,2}"  # may come before a call
     lead: str = ""  # the spellings of `before`, if models have several
@@ -39,9 +38,7 @@ HERMES = CallFormat(
 XML = CallFormat(
     TaggedArguments, "\n<function=", ">\n", "</function>\n", "<tool_call>", "</tool_call>"
 )
-GEMMA = CallFormat(
-    BareKeyArguments, "call:", "", "", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"
-)
+GEMMA = CallFormat(BareKeyArguments, "call:", "", "", "<|tool_call>", "<tool_call|>", '<|"|>')
 LLAMA = CallFormat(
     JsonArguments,
     '{"name": "',

@@ -37,8 +37,8 @@ class ToolGrammar:
     ) -> None:
         self.constraints, self.tokenizer, self.use = constraints, tokenizer, use
         self.form = form = call_format(tokenizer)
-        self.opener, self.closer, self.quote, self.handover = map(
-            tokenizer.added_tokens.get, (form.opener, form.closer, form.quote, form.handover)
+        self.opener, self.closer, self.quote = map(
+            tokenizer.added_tokens.get, (form.opener, form.closer, form.quote)
         )
         self.warnings: list[str] = []
         self._schemas = {tool.name: self._enforceable(tool) for tool in use.allowed}
@@ -52,7 +52,6 @@ class ToolGrammar:
         self.answer = None if schema is None else constraints.json(schema)
         if self.answer:  # whose spacing is fixed, so that any other would commit to a call
             self.first = self._compile("", literal(form.before))
-        self.ends = constraints.mask_of([*tokenizer.end_tokens, *filter(None, [self.handover])])
 
     def reader(self) -> "CallReader":
         return CallReader(self)
@@ -111,7 +110,8 @@ class CallReader(Constraint):
     """One reply: an answer or words that lead up to calls, and then only calls.
 
     While tokens could still be either, both are followed, and the text is held back. Free text
-    gets no mask, so it costs what it would without tools.
+    gets no mask, so it costs what it would without tools. After a call, anything but another one
+    ends the reply: a mask there would make calls of whatever the model meant to say.
     """
 
     def __init__(self, grammar: ToolGrammar) -> None:
@@ -139,12 +139,11 @@ class CallReader(Constraint):
             mask = self._answer_mask = self._answer.mask()
             return mask if mask is None or not self._call else mask | self._call.mask()
         assert self._call
-        mask = self._call.mask()
-        return mask | self._grammar.ends if self._is_between_calls else mask
+        return None if self._is_between_calls else self._call.mask()
 
     def advance(self, token: int) -> bool:
         grammar, is_whole = self._grammar, False
-        if self._is_between_calls and token == grammar.handover:
+        if self._is_between_calls and self._call and not self._call.allows(token):
             return True
         if self._may_answer:
             mask = self._answer_mask
