@@ -85,7 +85,7 @@ class _ChoiceWriter:
     async def write(self, constraint: Constraint) -> dict[str, Any]:
         request, rest = self._request, ""
         self._reader = constraint if isinstance(constraint, CallReader) else None
-        choice = {"is_cut_off": True, "confidence": None, "thoughts": ""}
+        choice: dict[str, Any] = {"is_cut_off": True, "confidence": None, "thoughts": ""}
         if self._start.max_tokens:
             reply = await self._session.write(
                 self._start,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from tokenizers import Encoding
 
 from magus_runtime.core.call import EncodedPrompt
 from magus_runtime.llm.messages import ChatTokenizer, Message, Prompt, with_media
@@ -38,20 +39,20 @@ class _TokenizedPrompt:
         texts = self._text, self._tokenizer.markup(other)
         num_chars = _common_length(*(np.frombuffer(t.encode("utf-32-le"), np.int32) for t in texts))
         first = max(0, self._num_within(num_chars) - _TOKENS_BEFORE)
-        start = self._outline.token_to_chars(first)[0] if first else 0
+        start = _chars_of(self._outline, first)[0] if first else 0
         windows = (text[start : num_chars + _CHARS_AFTER] for text in texts)
         ours, theirs = (
             self._tokenizer.backend.encode(w, add_special_tokens=False) for w in windows
         )
         num_common = _common_length(np.array(ours.ids), np.array(theirs.ids))
-        end = start + (ours.token_to_chars(num_common - 1)[1] if num_common else 0)
+        end = start + (_chars_of(ours, num_common - 1)[1] if num_common else 0)
         shared = self._num_within(min(end, num_chars))
         return shared + sum(more for place, more in self._growth.items() if place < shared)
 
     def _num_within(self, num_chars: int) -> int:
         """Of the outline's tokens."""
-        places, chars_of = range(len(self._outline)), self._outline.token_to_chars
-        return bisect_right(places, num_chars, key=lambda place: chars_of(place)[1])
+        places = range(len(self._outline))
+        return bisect_right(places, num_chars, key=lambda place: _chars_of(self._outline, place)[1])
 
 
 def encode_with_forks(prompt: Prompt, tokenizer: ChatTokenizer) -> EncodedPrompt:
@@ -84,6 +85,13 @@ def encode_with_forks(prompt: Prompt, tokenizer: ChatTokenizer) -> EncodedPrompt
     elif not declared and len(encoded.tokens) - max(forks, default=0) >= _LONG_TURN_TOKENS:
         forks.add(shared_with([*messages, *_next_turns(messages[-1])]))
     return encoded._replace(forks=sorted(forks))
+
+
+def _chars_of(encoding: Encoding, place: int) -> tuple[int, int]:
+    """Unlike `offsets`, it does not make a list of them all."""
+    chars = encoding.token_to_chars(place)
+    assert chars
+    return chars
 
 
 def _common_length(ours: np.ndarray, theirs: np.ndarray) -> int:

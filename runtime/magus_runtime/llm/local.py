@@ -326,6 +326,7 @@ class ModelSession:
         """
         model, ignore_eos = self.model, ignore_eos or self._ignore_eos
         start = await self.start(prompt, max_tokens, schema is not None, ignore_eos)
+        constraint: Constraint
         if schema is not None:
             constraint = await in_thread(model.constraints.json, schema)
         elif until:
