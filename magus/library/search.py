@@ -20,7 +20,14 @@ from magus.profile import SearchSettings
 from magus.service import Service
 from magus_engines.errors import ModelError
 from magus_runtime.index.frame_index import BestFrames
-from magus_runtime.index.word_index import FileWords, Line, Passage, WordQuery, lines_with
+from magus_runtime.index.word_index import (
+    FileWords,
+    Line,
+    Passage,
+    PassageMatch,
+    WordQuery,
+    mentions,
+)
 from magus_runtime.media import MediaError, Picture
 from magus_runtime.media.layout import Box
 
@@ -175,21 +182,27 @@ class LibrarySearch:
                 return []
             return words.passages if words and words.stems == stems[path] else []
 
-        for path, number, coverage, is_phrase, terms in WordQuery(str(self._query)).ranked(stems):
-            if not (passages := passages_of(path)):  # it has changed meanwhile
+        for match in WordQuery(str(self._query)).ranked(stems):
+            if not (passages := passages_of(match.name)):  # it has changed meanwhile
                 continue
-            places = lines_with(passage := passages[number], terms)
-            lines, text = [passage[place] for place in places], _quoted(passage, places)
-            start_s, end_s = lines[0].start_s, max(line.end_s for line in lines)
-            if source == "written":
-                start_s, end_s = _showing(passages, number, lines)
-            boxes = [Box(*line.box) for line in lines if line.box]
-            why = f'{"says" if source == "said" else "reads"} "{text}"'
-            box = [*Box.around(boxes)] if boxes else None
-            hit = Hit(path, start_s, end_s, coverage, why, lines[0].page, box, source, text)
-            if not any(_overlap(hit, other) for other in listed):
-                listed.append(hit)
-                yield 1 if is_phrase else _SCATTERED * coverage**2, hit
+            runs = mentions(passages[match.number], match.terms)
+            for places in runs if source == "said" else runs[:1]:  # a page is one place
+                hit = _hit(source, match, passages, places)
+                if not any(_overlap(hit, other) for other in listed):
+                    listed.append(hit)
+                    yield 1 if match.is_phrase else _SCATTERED * match.coverage**2, hit
+
+
+def _hit(source: Source, match: PassageMatch, passages: list[Passage], places: list[int]) -> Hit:
+    passage = passages[match.number]
+    lines, text = [passage[place] for place in places], _quoted(passage, places)
+    start_s, end_s = lines[0].start_s, max(line.end_s for line in lines)
+    if source == "written":
+        start_s, end_s = _showing(passages, match.number, lines)
+    boxes = [Box(*line.box) for line in lines if line.box]
+    box = [*Box.around(boxes)] if boxes else None
+    why = f'{"says" if source == "said" else "reads"} "{text}"'
+    return Hit(match.name, start_s, end_s, match.coverage, why, lines[0].page, box, source, text)
 
 
 def _decayed(ranking: _Ranking) -> Iterator[tuple[tuple[bool, float], Hit]]:

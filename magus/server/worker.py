@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -139,16 +140,8 @@ class Worker:
             return {}
         settings = self.service.settings(request.options)
         if isinstance(request, FindRequest):
-            query, paths, top, like, sources = (
-                request.query,
-                request.paths,
-                request.top,
-                request.like,
-                request.sources,
-            )
-            found = self._library.find(
-                query, paths, settings, trace, top=top, like=like, sources=sources
-            )
+            find = partial(self._library.find, request.query, request.paths, settings, trace)
+            found = find(top=request.top, like=request.like, sources=request.sources)
             trace.warn(*found.errors)
             return {"hits": list(map(asdict, found.hits))}
         transcript, warnings = self._library.transcript(request.path, settings)

@@ -108,6 +108,13 @@ def test_sources_take_turns_and_half_a_query_comes_after_a_sight(shelf, folder):
     assert shelf.found.hits  # the nearest, though it is no match
 
 
+def test_each_mention_is_a_hit_and_none_comes_twice(shelf, folder):
+    lines = ["The ferry is late. " if n % 3 == 0 else "So we wait. " for n in range(30)]
+    (folder / "chat.srt").write_text(srt(*((n, n + 1, 4 * text) for n, text in enumerate(lines))))
+    starts_s = [start_s for _, _, start_s in shelf.find("late", top=30)]
+    assert sorted(starts_s) == list(range(0, 30, 3))
+
+
 def test_a_sight_must_also_be_likely_by_the_models_own_odds(shelf, folder, monkeypatch):
     monkeypatch.setattr(Embedder, "log_odds", lambda *_: 5)  # it beats every commonplace
     monkeypatch.setattr(Embedder, "logit_bias", -30)

@@ -98,15 +98,23 @@ class WordQuery:
         return [match for _, match in sorted(ranked)]
 
 
-def lines_with(passage: Passage, terms: Sequence[str]) -> list[int]:
-    """The lines, as close together as can be, that have the terms between them."""
-    latest, best = dict[str, int](), (0, 0, [0])
+def mentions(passage: Passage, terms: Sequence[str]) -> list[list[int]]:
+    """Disjoint runs of lines that have the terms between them, the shortest first.
+
+    Of each, the numbers of the lines that have a term. There is at least one.
+    """
+    latest, runs = dict[str, int](), list[list[int]]()
     for number, line in enumerate(stemmed([line.text for line in passage])):
         if own := {term: number for term in terms if term in line}:
+            runs = runs if own.keys() <= latest.keys() else []  # those so far lack a term
             latest |= own
-            numbers = sorted(set(latest.values()))
-            best = min(best, (-len(latest), numbers[-1] - numbers[0], numbers))
-    return best[2]
+            runs.append(sorted(set(latest.values())))
+    kept, taken = list[list[int]](), set[int]()
+    for run in sorted(runs, key=lambda run: run[-1] - run[0]):
+        if taken.isdisjoint(span := range(run[0], run[-1] + 1)):
+            kept.append(run)
+            taken.update(span)
+    return kept or [[0]]
 
 
 def stemmed(texts: Sequence[str]) -> list[str]:

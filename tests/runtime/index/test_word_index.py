@@ -3,7 +3,7 @@ import random
 import pytest
 
 from magus_runtime.index.keywords import KeywordIndex, search_terms
-from magus_runtime.index.word_index import Line, WordQuery, lines_with, stemmed
+from magus_runtime.index.word_index import Line, WordQuery, mentions, stemmed
 
 
 def ranked(query, *texts):
@@ -51,6 +51,7 @@ def test_ranking(query, texts, wanted):
     assert ranked(query, *texts) == wanted
 
 
-def test_the_closest_lines_are_quoted():
+def test_the_closest_lines_come_first():
     passage = list(map(Line, ["queen", "x", "x", "bees", "y", "a queen", "bee"]))
-    assert lines_with(passage, stemmed(["queen", "bee"])) == [5, 6]
+    assert mentions(passage, stemmed(["queen", "bee"])) == [[5, 6], [0, 3]]
+    assert mentions(passage, stemmed(["bee"])) == [[3], [6]]
