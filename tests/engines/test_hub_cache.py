@@ -74,7 +74,7 @@ def test_a_download_that_was_cut_short_goes_on_under_our_bar(
             Checkpoint.open(NAME)
     assert Checkpoint.open(NAME).file_names == whole.file_names
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"Downloading {NAME} (MiB)")
+    assert line.startswith("Downloading model (MiB)")
 
 
 def test_a_pipeline_that_was_cut_short_is_refused_without_the_hub(hub, tmp_path, monkeypatch):

@@ -37,5 +37,5 @@ def test_a_download_gets_one_bar_of_ours(capsys, monkeypatch):
         return capsys.readouterr().err
 
     (line,) = printed(3 * 2**20).splitlines()
-    assert (line.startswith("Downloading our/model (MiB)"), " 3/3 " in line) == (True, True)
+    assert (line.startswith("Downloading model (MiB)"), " 3/3 " in line) == (True, True)
     assert printed(1000) == ""

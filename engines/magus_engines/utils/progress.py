@@ -10,15 +10,16 @@ from unittest.mock import patch
 
 from rich import progress
 from rich.console import Console
+from rich.table import Column
 from tqdm import tqdm
 
 # One display for all threads: two would draw over each other.
 _display = progress.Progress(
     progress.TextColumn("{task.description}", markup=False),
     progress.BarColumn(),
-    progress.MofNCompleteColumn(),
-    progress.TimeElapsedColumn(),
-    progress.TimeRemainingColumn(),
+    progress.MofNCompleteColumn(table_column=Column(no_wrap=True)),
+    progress.TimeElapsedColumn(table_column=Column(no_wrap=True)),
+    progress.TimeRemainingColumn(table_column=Column(no_wrap=True)),
     console=Console(stderr=True),
     redirect_stdout=False,
 )
@@ -77,7 +78,7 @@ def _hidden_if_ours(bar: Any, init: Callable[..., None], /, *args: Any, **option
 
 class _Download:
     def __init__(self, model: str, stack: ExitStack) -> None:
-        self._title, self._stack = f"Downloading {model} (MiB)", stack
+        self._title, self._stack = f"Downloading {model.rpartition('/')[2]} (MiB)", stack
         self._update: Callable[..., None] | None = None
         self._furthest: Any = None
         self._lock = threading.Lock()
