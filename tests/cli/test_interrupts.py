@@ -1,9 +1,14 @@
 """Ctrl-C at the moments when Python would print a traceback."""
 
+import signal
 import subprocess
 import sys
+from contextlib import closing
+from functools import partial
 
 import pytest
+
+from magus.doctor.subprocess_runner import Sandbox
 
 _SCRIPT = """
 import atexit, signal, sys, types
@@ -64,3 +69,10 @@ def test_nothing_slow_is_imported_before_the_handler_is_there():
     script = "import sys, magus.__main__; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"typer", "rich", "pydantic", "torch"} & set(modules)
+
+
+def test_the_process_of_doctors_checks_leaves_ctrl_c_to_its_parent(tmp_path):
+    handler = signal.getsignal(signal.SIGINT)
+    with closing(Sandbox(tmp_path)) as sandbox:
+        assert sandbox.measure(partial(signal.raise_signal, signal.SIGINT), 60).failure is None
+    assert signal.getsignal(signal.SIGINT) is handler
