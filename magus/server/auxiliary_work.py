@@ -39,7 +39,7 @@ def transcribe(
 
     def hear(window: SpeechWindow, last_language: str | None) -> Heard:
         give_way()
-        heard = whisper.hear(window, language, last_language, scores)
+        heard = whisper.hear(window, language, last_language, scores, request.prompt)
         for cue in heard.cues:
             spoken_s[heard.language or "en"] += cue.end_s - cue.start_s  # None: it knows no other
             if sound.num_sound_tracks == 1:  # else the order is known only at the end

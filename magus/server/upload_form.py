@@ -10,7 +10,7 @@ from python_multipart.multipart import parse_options_header
 
 from magus.server.errors import ApiError, refused
 
-_MAX_FIELDS, _MAX_FIELD_BYTES, _MAX_NAME_CHARS = 16, 256, 255
+_MAX_FIELDS, _MAX_NAME_CHARS = 16, 255
 
 
 def form_body(fields: dict[str, Any]) -> dict[str, Any]:
@@ -22,13 +22,18 @@ def form_body(fields: dict[str, Any]) -> dict[str, Any]:
 
 class UploadForm:
     def __init__(
-        self, content_type: str, names: Collection[str], write: Callable[[bytes], object]
+        self,
+        content_type: str,
+        names: Collection[str],
+        write: Callable[[bytes], object],
+        max_field_bytes: int = 256,
     ) -> None:
         """`names` are the fields that it may have besides the file."""
         self._fields: dict[str, bytes] = {}
         self._filename: str | None = None
         self.sha256, self._is_whole = hashlib.sha256(), False
         self._names, self._write, self._name = names, write, ""
+        self._max_field_bytes = max_field_bytes
         self._header, self._value = bytearray(), bytearray()
         kind, options = parse_options_header(content_type)
         try:
@@ -84,8 +89,8 @@ class UploadForm:
             self._write(data)
         elif data and self._name not in self._names:
             raise self._refused("this is not supported; leave it out")
-        elif len(value := self._fields.get(self._name, b"") + data) > _MAX_FIELD_BYTES:
-            raise self._refused(f"it is longer than {_MAX_FIELD_BYTES} bytes")
+        elif len(value := self._fields.get(self._name, b"") + data) > self._max_field_bytes:
+            raise self._refused(f"it is longer than {self._max_field_bytes} bytes")
         else:
             self._fields[self._name] = value
 

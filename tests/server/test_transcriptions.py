@@ -53,7 +53,7 @@ def languages(monkeypatch):
     """Those that a scripted Whisper was told, one for each window."""
     told = []
 
-    def hear(_, window, language, __, scores):
+    def hear(_, window, language, __, scores, prompt):
         told.append(language)
         at = round(window.start_s)
         cue = Cue(at + 1, at + 2.5, f"Salt & <pepper> at {at}.")
@@ -80,6 +80,14 @@ def test_real_speech_is_transcribed(server, shared_data):
     assert reply.language == "english"
     for segment in reply.segments:  # scores that were one token off would be far lower
         assert (-1 < segment.avg_logprob < 0, 0 < segment.no_speech_prob < 0.5) == (True, True)
+
+
+@pytest.mark.slow
+def test_the_end_of_a_prompt_guides_the_spelling(server, shared_data):
+    speech, names = shared_data / "data/audio/LJ001-0007.wav", "Guttenburg Bible, moveable type."
+    assert "Guttenburg" not in transcribed(server, speech).text
+    prompt = "<|endoftext|> " * 50 + "It was a talk on the history of books. " * 30 + names
+    assert "Guttenburg" in transcribed(server, speech, prompt=prompt).text
 
 
 def test_every_format_has_the_same_words_and_times(server, memo, languages, tmp_path):
@@ -135,7 +143,7 @@ def test_warnings_name_the_clients_file_in_every_format(server, memo, languages)
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"prompt": "Names. " * 100}, "prompt"),
+        ({"prompt": "Names. " * 600}, "prompt"),
         ({"temperature": 0.5}, "temperature"),
         ({"language": "Elvish"}, "language"),
         ({"include": ["logprobs"]}, "include"),

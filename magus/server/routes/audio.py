@@ -22,6 +22,7 @@ router = APIRouter(prefix="/v1")
 
 _MODELS = ("magus", "magus-base", "whisper-1")  # many clients can send only the last
 _MEL_FRAMES_HZ = 100
+_MAX_PROMPT_BYTES = 4096  # more than Whisper reads
 _CHOICES = {  # the first of each is its default
     "response_format": ("json", "text", "srt", "vtt", "verbose_json"),
     "stream": ("false", "true"),
@@ -29,7 +30,7 @@ _CHOICES = {  # the first of each is its default
     "chunking_strategy": ("auto",),
 }
 _FIELDS: dict[str, Any] = {
-    **{name: {"type": "string"} for name in ("model", "language", "user")},
+    **{name: {"type": "string"} for name in ("model", "language", "prompt", "user")},
     **{name: {"type": "string", "enum": choices} for name, choices in _CHOICES.items()},
     "temperature": {"type": "number", "enum": [0]},
 }
@@ -38,7 +39,8 @@ _FIELDS: dict[str, Any] = {
 @router.post("/audio/transcriptions", openapi_extra=form_body(_FIELDS))
 async def transcribe(request: Request, gateway: TheGateway) -> Response:
     content: list[bytes] = []
-    form = UploadForm(request.headers.get("content-type", ""), _FIELDS, content.append)
+    kind = request.headers.get("content-type", "")
+    form = UploadForm(kind, _FIELDS, content.append, _MAX_PROMPT_BYTES)
     async for chunk in request.stream():
         await in_thread(form.feed, chunk)
     name, fields = form.finish()
@@ -54,7 +56,7 @@ async def transcribe(request: Request, gateway: TheGateway) -> Response:
 
         async with gateway.turn(1) as scope:
             await in_thread(_write, path := await scope.attachments.folder() / "sound", content)
-            asked = TranscriptionRequest(path, name, language)
+            asked = TranscriptionRequest(path, name, language, fields.get("prompt", "").strip())
             reply = await scope.call(asked, lambda _, cue: add(" " * bool(sent) + cue["text"]))
             scope.note_latency("speech")
         text = " ".join(cue.text for cue in reply["cues"])

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from magus.server.errors import refused, require_model
 from magus.server.gateway import TheGateway
 from magus.server.responses import while_connected
-from magus.server.schemas import ContentPart, Text, _Body, require_within
+from magus.server.schemas import Body, ContentPart, Text, require_within
 from magus.server.worker_protocol import EmbeddingRequest
 from magus_runtime.concurrency import check_cancelled, in_thread
 
@@ -40,7 +40,7 @@ def _as_parts(given: object) -> object:
     return [*map(as_part, items[: _MAX_INPUTS + 1])]
 
 
-class EmbeddingBody(_Body):
+class EmbeddingBody(Body):
     ignored = ("user",)
     model: Text = "magus"
     input: Annotated[

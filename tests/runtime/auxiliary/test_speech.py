@@ -95,7 +95,8 @@ def test_soft_and_late_sentences_are_heard_at_their_times(whisper, sentences):
 
 
 def test_a_skipped_voice_is_tried_again_and_then_named(whisper, monkeypatch):
-    def decode(model, features, language, start_s, samples):
+    def decode(model, features, language, window, prompt):
+        start_s = window.start_s
         return {Cue(start_s, start_s + 3, f"from {start_s:g}"): {}} if start_s < 110 else {}
 
     monkeypatch.setattr(whisper, "_decode", decode)

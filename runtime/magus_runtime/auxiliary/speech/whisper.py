@@ -20,7 +20,7 @@ from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.speech.vad import RATE_HZ, SampleRange, SpeechWindow
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.core.memory_budget import encoder_bytes
-from magus_runtime.media.clips import Cue, Samples
+from magus_runtime.media.clips import Cue
 
 # Whisper puts words to rain and music, and is sure of them. Only its first token tells them apart.
 _MAX_NO_SPEECH = 0.05  # where the detector has found no voice
@@ -91,10 +91,11 @@ class Whisper(AudioModel):
         language: str | None = None,
         last_language: str | None = None,
         scores: dict[Cue, CueScores] | None = None,
+        prompt: str = "",
     ) -> Heard:
         """Without a `language`, in the one that is spoken. A skipped voice is tried again.
 
-        `scores` is filled in for each cue.
+        `scores` is filled in for each cue. The model takes `prompt` for the words that came before.
         """
         cues, unclear_s = list[Cue](), list[float]()
         with self._lock.turn(), self._loaded() as model, _encoding_once(model.get_encoder()):
@@ -104,7 +105,7 @@ class Whisper(AudioModel):
                 no_speech, spoken = _first_token(model, features, language, last_language)
                 if not part.voiced and no_speech > _MAX_NO_SPEECH:
                     return [], last_language
-                decoded = self._decode(model, features, spoken, part.start_s, part.samples)
+                decoded = self._decode(model, features, spoken, part, prompt)
                 cues = {_without_pauses(cue, part): segment for cue, segment in decoded.items()}
                 if scores is not None:
                     scores.update({cue: _scored(cue, cues[cue], no_speech) for cue in cues})
@@ -145,7 +146,7 @@ class Whisper(AudioModel):
         return [window.cut(a, b) for a, b in pairwise([0, *cuts, len(window.samples)])]
 
     def _decode(
-        self, model: Any, features: Tensor, language: str | None, start_s: float, samples: Samples
+        self, model: Any, features: Tensor, language: str | None, window: SpeechWindow, prompt: str
     ) -> dict[Cue, dict[str, Any]]:
         """With their segments. Transformers goes on from the last time stamp to the window's end.
 
@@ -155,13 +156,14 @@ class Whisper(AudioModel):
             features,
             attention_mask=features.new_ones(1, features.shape[-1], dtype=torch.long),
             **({"language": language, "task": "transcribe"} if language else {}),
+            prompt_ids=self._prompt_ids(model, prompt) if prompt else None,
             return_timestamps=True,
             return_segments=True,
             temperature=0.0,
             no_speech_threshold=_NO_SPEECH,
             logprob_threshold=_MIN_LOGPROB,
         )["segments"]
-        cues, length_s = {}, len(samples) / RATE_HZ
+        cues, start_s, length_s = {}, window.start_s, len(window.samples) / RATE_HZ
         for segment in segments:
             from_s, to_s = float(segment["start"]), min(length_s, float(segment["end"]))
             text = self._processor.decode(
@@ -171,6 +173,14 @@ class Whisper(AudioModel):
             if from_s < to_s and any(map(str.isalnum, text)) and not is_loop:  # else it is padding
                 cues[Cue(start_s + from_s, start_s + to_s, text)] = segment
         return cues
+
+    def _prompt_ids(self, model: Any, prompt: str) -> Tensor:
+        """Of its end, which may fill half of the context. No text becomes a marker or a time."""
+        tokenizer, room = self._processor.tokenizer, model.config.max_target_positions // 2 - 1
+        text = " " + prompt.replace("<|", "< |")
+        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        opening = tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        return torch.tensor([opening, *ids[-room:]], device=self._device)
 
     def _working_bytes(self, config: Any) -> int:
         heard, said = config.max_source_positions, config.max_target_positions
