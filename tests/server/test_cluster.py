@@ -13,12 +13,15 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import httpx2
+import numpy as np
 import openai
 import psutil
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from bench.serving.launch import launched, wait_for
-from tests.helpers.serving import BASE, image, stand_in, text_of, user
+from tests.helpers import every_route, videos
+from tests.helpers.serving import BASE, image, served, stand_in, text_of, user
 from tests.runtime.llm.test_remote import saying
 
 pytest.importorskip("ray.serve")
@@ -87,6 +90,32 @@ def test_media_keeps_to_its_replica_and_a_killed_one_is_replaced(profile, photos
         wait_for(lambda: set(replicas()) - {victim, survivor})
         started = psutil.Process(server.process.pid).children(recursive=True)
     assert (server.process.returncode, psutil.wait_procs(started, timeout=60)[1]) == (0, [])
+
+
+@pytest.mark.slow
+def test_every_route_gives_from_a_replica_what_it_gives_in_process(
+    profile, generator_keys, tiny_siglip, photos, shared_data, tmp_path, monkeypatch
+):
+    path = profile(**generator_keys, long_video__retrieval=tiny_siglip, long_video__over_s=3)
+    video = videos.write(tmp_path / "a.avi", videos.scenes(("red", 2), ("blue", 2)), "mpeg4")
+    files = photos[0], video, shared_data / "data/audio/LJ001-0005.wav"
+    with served(path, "key") as server:
+        wanted = every_route.visit(server.url, "key", *files)
+        server.http.headers["Authorization"] = "Bearer key"
+        routes, counted = (server.http.get(page) for page in ("/openapi.json", "/metrics"))
+    for route in routes.json()["paths"]:
+        assert route[:3] != "/v1" or f'route="{route}",status="200"' in counted.text
+    for name in "response", "completion", "transcription":
+        assert wanted[f"streamed {name}"] == wanted[name] != ""
+    assert (wanted["transcript"], wanted["found"]) == (wanted["transcription"], (1, []))
+    assert (wanted["statuses"], wanted["keyless"]) == (["processed"] * 2, 401)
+
+    monkeypatch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)  # which has Whisper by now
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with launched("--profile", path, "--replicas", 1, "--api-key", "key") as server:
+        found = every_route.visit(server.url, "key", *files)
+    assert np.allclose(found.pop("embeddings"), wanted.pop("embeddings"), atol=1e-5)
+    assert found == wanted
 
 
 @pytest.fixture

@@ -1,6 +1,12 @@
 """Who may call the server, and what they may make it read."""
 
+import asyncio
+import io
+import json
+import re
+import wave
 from collections import Counter
+from contextlib import ExitStack
 
 import schemathesis
 from hypothesis import HealthCheck, given, settings
@@ -8,13 +14,27 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
+from bench.serving.launch import metric, wait_for
 from tests.helpers.serving import BASE, link, served, stand_in, user
+from tests.server.test_fairness import begin
+
+
+def _silence():
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(3200))
+    return file.getvalue()
+
 
 GOOD = {
     "/v1/chat/completions": [
         {"model": m, "messages": [user("Hi")]} for m in ("magus", "magus-base")
     ],
     "/v1/ask": [{"question": "Hi"}],
+    "/v1/completions": [{"model": "magus-base", "prompt": "Once"}],
+    "/v1/responses": [{"model": m, "input": "Hi"} for m in ("magus", "magus-base")],
+    "/v1/embeddings": [{"input": "a fox"}],
+    "/v1/audio/transcriptions": [{"file": _silence()}],
     "/v1/find": [{"query": "a fox"}],
     "/v1/images/generations": [{"prompt": "a fox"}],
 }
@@ -52,9 +72,58 @@ def test_without_a_key_other_sites_and_large_bodies_are_refused(profile):
             ({"Host": "example.org:8000"}, 403),
         ]:
             assert server.http.get("/v1/files", headers=headers).status_code == status
-        for content in bytes(20_000), iter([bytes(20_000)]):
-            response = server.http.post("/v1/ask", content=content)
-            assert (response.status_code, "max_body_mib" in response.text) == (413, True)
+        routes = server.http.get("/openapi.json").json()["paths"]
+        assert {path for path in routes if "post" in routes[path]} == {*GOOD, "/v1/files"}
+        for path in GOOD:
+            for content in bytes(20_000), iter([bytes(20_000)]):
+                response = server.http.post(path, content=content)
+                assert (response.status_code, "max_body_mib" in response.text) == (413, True)
+
+
+def test_every_route_refuses_alike_and_before_any_work(profile):
+    def refusal(path, **request):
+        error = (response := server.http.post(path, **request)).json()["error"]
+        assert (len(error), error["type"]) == (4, "invalid_request_error")
+        assert response.headers["x-request-id"]
+        return response.status_code, error["param"], error["message"]
+
+    with served(profile(serve__max_text_chars=1000)) as server:
+        for path, (good, *_) in GOOD.items():
+            for fields, wanted in [
+                ({"colour": "red"}, (400, "colour")),
+                ({"model": "other"}, (400 if path in ("/v1/ask", "/v1/find") else 404, "model")),
+            ]:
+                sent = (
+                    {"files": good, "data": fields} if "file" in good else {"json": good | fields}
+                )
+                assert refusal(path, **sent)[:2] == wanted, path
+            for kind in "application/json", "text/plain":
+                found = refusal(path, content=b"{", headers={"Content-Type": kind})
+                assert found[:2] == (400, "body"), path
+            if "file" not in good:
+                long = json.loads(re.sub('"(Hi|Once|a fox)"', f'"{"a" * 1001}"', json.dumps(good)))
+                assert "max_text_chars" in refusal(path, json=long)[2], path
+        assert "magus_request_seconds_count" not in server.http.get("/metrics").text
+        server.gateway.is_ready = False
+        statuses = {server.http.post(path).status_code for path in GOOD}
+        server.gateway.is_ready = True
+    assert statuses == {503}
+
+
+def test_every_route_waits_in_the_one_queue_while_its_client_does(profile):
+    def request(path):
+        kind = "files" if "file" in GOOD[path][0] else "json"
+        return server.http.build_request("POST", path, **{kind: GOOD[path][0]})
+
+    with served(profile(serve__max_running=1, serve__max_queued=len(GOOD) - 1)) as server:
+        server.gateway._turns = asyncio.Semaphore(0)  # so that all wait
+        with ExitStack() as stack:
+            for path in GOOD:
+                body, kind = (sent := request(path)).read(), sent.headers["content-type"]
+                begin(stack, server, path, kind, body, len(body))
+            wait_for(lambda: metric(server.url, "magus_queued_requests") == len(GOOD), 30)
+            assert {server.http.send(request(path)).status_code for path in GOOD} == {429}
+        wait_for(lambda: metric(server.url, "magus_queued_requests") == 0)
 
 
 def test_only_paths_under_a_listed_root_are_read(profile, photos, tmp_path):
