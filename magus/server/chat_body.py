@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -110,7 +110,7 @@ class TemplateOptions(Body):
 class ReplyFields(PlanFields, SamplingFields):
     """What chat completions and responses spell alike."""
 
-    ignored = (
+    ignored: ClassVar[tuple[str, ...]] = (
         *("user", "safety_identifier", "service_tier", "cache_prompt"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )

@@ -134,7 +134,7 @@ class _Format(Body):
     name: Text | None = None
     description: Text | None = None
     strict: bool | None = None  # it always is
-    definition: Schema | None = Field(None, alias="schema")
+    definition: Schema | None = Field(default=None, alias="schema")
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> "_Format":
@@ -186,7 +186,7 @@ class ResponsesBody(ReplyFields):
         shared = self.model_fields_set & ReplyFields.model_fields.keys()
         wanted = self.text.format
         schema = JsonSchema.model_construct(definition=wanted.definition)
-        own = {
+        own: dict[str, Any] = {
             "messages": self._messages(),
             "max_tokens": self.max_output_tokens,
             "logprobs": _LOGPROBS in self.include or self.top_logprobs > 0,

@@ -190,6 +190,12 @@ def test_a_model_may_open_our_format_with_the_token_that_it_knows(tmp_path):
     assert read(grammar, script) == ("Well.", [("trip", OSLO)])
 
 
+def test_only_in_our_own_format_a_repeated_call_ends_the_reply(model):
+    if model.form != "llama":
+        twice = "\n".join([written(model.form, "trip", OSLO)] * 2)
+        assert len(read(model.grammar(), twice)[1]) == (1 if model.form == "plain" else 2)
+
+
 def test_a_call_that_is_cut_off_is_left_out(model):
     script = written(model.form, "trip", OSLO).partition("lo")[0]
     assert read(model.grammar(), script) is None

@@ -18,6 +18,10 @@ _OFFER = """You have these tools:
 To use one, reply with only this line, and you will be sent its result:
 {call}
 If no tool is needed, or you have the results, answer in plain words."""
+# Without this, a small model answers each result with another call.
+_AFTER_RESULTS = (
+    "\n\nUse that to answer my request in words, or call a tool if something is still missing."
+)
 
 
 def with_tools(prompt: Prompt, tools: Sequence[Tool], tokenizer: ChatTokenizer) -> Prompt:
@@ -25,7 +29,7 @@ def with_tools(prompt: Prompt, tools: Sequence[Tool], tokenizer: ChatTokenizer) 
     if not (tools or any(message.tool_calls for message in prompt.messages)):
         return prompt
     if (form := call_format(tokenizer)) is PLAIN:
-        messages = calls_as_text(prompt.messages)
+        messages = calls_as_text(prompt.messages, _AFTER_RESULTS if tools else "")
         return replace(prompt, messages=_offering(tools, messages) if tools else messages)
     messages = list(prompt.messages if form.is_parallel else _one_by_one(prompt.messages))
     if form is GEMMA:  # whose template shows nothing of a `$ref` or an `anyOf`
@@ -34,14 +38,18 @@ def with_tools(prompt: Prompt, tools: Sequence[Tool], tokenizer: ChatTokenizer) 
     return replace(prompt, messages=list(_with_media_apart(messages)), tools=tools)
 
 
-def calls_as_text(messages: Sequence[Message[P]]) -> list[Message[P | str]]:
+def calls_as_text(
+    messages: Sequence[Message[P]], after_results: str = ""
+) -> list[Message[P | str]]:
     """Calls become the assistant's words, and their results the user's."""
     said: list[Message[P | str]] = []
     names: dict[str | None, str] = {}
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
-            results = ([f"The result of {names[m.tool_call_id]}: ", *m.parts, "\n"] for m in run)
-            said.append(Message("user", [part for result in results for part in result][:-1]))
+            parts: list[P | str] = []
+            for result in run:
+                parts += [f"The result of {names[result.tool_call_id]}: ", *result.parts, "\n"]
+            said.append(Message("user", [*parts[:-1], after_results]))
             continue
         for message in run:
             names |= {call.id: call.name for call in message.tool_calls}

@@ -122,6 +122,7 @@ class CallReader(Constraint):
         self._call: Grammar | None = grammar.first.copy()
         self._held: list[int] = []  # the tokens that `_call` has taken
         self._is_between_calls = False
+        self._made = set[tuple[str, str]]()  # each call's name and arguments
         self._text, self._calls = "", list[ToolCall]()  # that have not been read
 
     def read(self) -> tuple[str, list[ToolCall]]:
@@ -161,7 +162,11 @@ class CallReader(Constraint):
             return is_whole
         assert self._call
         if self._call.advance(token):
-            self._calls.append(grammar.call_of(self._held))
+            call = grammar.call_of(self._held)
+            if grammar.form is PLAIN and call[1:] in self._made:  # untrained, it may never stop
+                return True
+            self._made.add(call[1:])
+            self._calls.append(call)
             self._call, self._held = grammar.later.copy(), []
             self._may_answer, self._is_between_calls = False, True
             return not (grammar.use.is_parallel and grammar.form.is_parallel)
