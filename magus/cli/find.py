@@ -41,7 +41,8 @@ def find(
     if like is not None and query is not None:
         if paths and not os.path.lexists(os.path.expanduser(query)):
             raise InputError(f"there is no file {query!r}, and --like takes no query; remove it")
-        query, paths = None, [query, *paths]
+        paths = [query, *paths]
+        query = None
     if not paths:
         raise InputError('name the files or folders to search, as in: magus find "a kite" videos/')
     with shared.service() as service:

@@ -121,7 +121,7 @@ class Library:
         """With its warnings."""
         name, own, trace = os.path.expanduser(path), RequestTrace(), trace or RequestTrace()
         media_kind(name)  # refused before its folder is listed
-        states = map(state_of, [name, *subtitles_beside(name, settings.language)])
+        states = state_of(name), *map(state_of, subtitles_beside(name, settings.language))
         key = name, os.path.realpath(name), *states, settings.encoding, settings.language
         with self._lock:
             kept = self._transcripts.get(key)

@@ -65,9 +65,11 @@ def _sound(source: SoundFile | VideoFile, stream: Any, start_s: float, end_s: fl
         _seconds(source.stereo_blocks(start_s, AAC_RATE_HZ, track))
         for track in range(source.num_sound_tracks)
     ]
-    seconds = zip_longest(*tracks, fillvalue=0)
+    seconds = zip_longest(*tracks, fillvalue=np.zeros((1, 2), np.float32))
     for first in range(0, num_samples, AAC_RATE_HZ):
-        mixed = sum(next(seconds, ()), np.zeros((AAC_RATE_HZ, 2), np.float32))
+        mixed = np.zeros((AAC_RATE_HZ, 2), np.float32)
+        for second in next(seconds, ()):
+            mixed += second
         samples = np.nan_to_num(mixed[: num_samples - first]).clip(-1, 1)
         frame = av.AudioFrame.from_ndarray(samples.T.copy(), "fltp", "stereo")
         frame.sample_rate, frame.pts = AAC_RATE_HZ, first

@@ -78,12 +78,12 @@ class Recording:
         from_s = self._timeline.origin_s + start_s
         with open_container(self._path) as container:
             stream = container.sound_tracks[track]
-            packets = dropwhile(
-                lambda packet: (
-                    (packet.pts + (packet.duration or 0)) * stream.time_base < from_s - _LEAD_IN_S
-                ),
-                container.packets(stream),
-            )
+
+            def is_early(packet: av.Packet) -> bool:
+                end = (packet.pts or 0) + (packet.duration or 0)
+                return end * (stream.time_base or 0) < from_s - _LEAD_IN_S
+
+            packets = dropwhile(is_early, container.packets(stream))
             frames = decoded(stream, packets, [])
             if (first := next(frames, None)) is None:
                 return
