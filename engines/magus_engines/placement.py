@@ -8,8 +8,8 @@ from typing import Self
 
 import torch
 
+from magus_engines.cpu_threads import follow_cpu_quota
 from magus_engines.errors import ModelError
-from magus_engines.utils.cpu_threads import follow_cpu_quota
 from magus_kernels.native import instruction_sets
 
 follow_cpu_quota()  # on import, so that a program's own `torch.set_num_threads` comes after it

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from magus_engines.utils.cpu_threads import follow_cpu_quota
+from magus_engines.cpu_threads import follow_cpu_quota
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="quotas are Linux's")
 

@@ -5,7 +5,7 @@ holds no device memory, and a preempted call has nothing to restore.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,19 +14,29 @@ from torch import Tensor
 
 from magus_engines.utils.transfer import to_device
 
-if TYPE_CHECKING:
-    from magus_runtime.core.sampling import SamplingParams
-
 # A row for each token whose logit changes. float32 holds every token id exactly.
 PenaltyTable = NDArray[np.float32]
 _TOKEN, _BIAS, _REPETITION, _PENALTY = _COLUMNS = range(4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PenaltyParams:
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @property
+    def has_penalties(self) -> bool:
+        is_additive = bool(self.logit_bias or self.presence_penalty or self.frequency_penalty)
+        return is_additive or self.repetition_penalty != 1
 
 
 class Penalties:
     """As in vLLM, repetition counts the prompt too, and presence and frequency only the reply."""
 
     def __init__(
-        self, sampling: "SamplingParams", prompt: NDArray[np.int64], max_new_tokens: int
+        self, sampling: PenaltyParams, prompt: NDArray[np.int64], max_new_tokens: int
     ) -> None:
         self._sampling, self._written = sampling, set[int]()
         repeated = np.unique(prompt).tolist() if sampling.repetition_penalty != 1 else []

@@ -14,7 +14,7 @@ from torch import Tensor
 from magus_engines.utils.transfer import staging_words, to_device
 from magus_kernels.confidence import pick_tokens
 from magus_kernels.picks import NO_MASK, NO_TOKEN, Picks
-from magus_runtime.core.penalties import PenaltyTable, penalized
+from magus_runtime.core.penalties import PenaltyParams, PenaltyTable, penalized
 
 NUCLEUS_BATCH = 32  # sorting this many rows of 152,064 logits takes some 200 MiB
 _LEAST_TOP_P = 1e-30  # so that the likeliest token is always kept
@@ -36,7 +36,7 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SamplingParams:
+class SamplingParams(PenaltyParams):
     """In vLLM's order: the bias, the penalties, the temperature, `min_p`, `top_k` and `top_p`."""
 
     temperature: float = 0.0
@@ -45,15 +45,6 @@ class SamplingParams:
     top_k: int = 0  # 0 keeps all
     min_p: float = 0.0
     min_tokens: int = 0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to their logits
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-
-    @property
-    def has_penalties(self) -> bool:
-        is_additive = bool(self.logit_bias or self.presence_penalty or self.frequency_penalty)
-        return is_additive or self.repetition_penalty != 1
 
     def pick(
         self, token_seed: int, mask: NDArray[np.int32] | None, penalties: PenaltyTable | None

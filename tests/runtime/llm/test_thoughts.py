@@ -29,6 +29,7 @@ def say(load, folders):
     def generate(opener, script, budget, *arguments, overlaps=False, **options):
         model = load(name=folders[opener], thinking_tokens=budget)
         model.loop._overlaps, decoder = overlaps, model.loop.executor.decoder
+        model.loop.scheduler._speculative_rows = 0  # the script gives a token for each step
         wanted, run, pieces = iter(model.tokenizer.encode_markup(script)), decoder.run, []
 
         def leaning(step):
