@@ -26,9 +26,10 @@ _MIN_S, _MIN_SHARE = 2.5, 1 / 300  # of a chapter, whichever is more
 _MIN_TOPIC_S = 15
 _SPOKEN_S, _SPOKEN_SHARE = 45, 1 / 8  # either side of a cut that is talked over, whichever is less
 _PAUSE_S, _BREATH_S = 1, 3  # speech this near to a cut, or to a silence, runs on through it
+_JUMP_CUT = 0.1  # the cosine distance up to which a speaker has only moved
 _CUTAWAY_S = 60  # from a slide to the speaker, and back to it
 _TITLE_CARD_S = 6  # a briefer slide names what follows it
-_COVER_S, _COVER_SHARE = 600, 0.8  # a heading that stays longer, as a podcast's, spans topics
+_COVER_S, _COVER_SHARE = 600, 0.8  # a heading that stays longer, as a podcast's, spans chapters
 # A picture's is its cosine distance.
 _HEADING_WEIGHT, _TOPIC_WEIGHT, _SILENCE_WEIGHT = 4.0, 2.0, 1.0
 
@@ -69,7 +70,7 @@ def outline(recording: InputRecording, indexer: Indexer, trace: RequestTrace) ->
         for start_s, end_s in [*gaps, *covers]:
             starts_s = topic_starts(said.during(start_s, end_s))
             boundaries += [_Boundary(time_s, _TOPIC_WEIGHT, _MIN_TOPIC_S) for time_s in starts_s]
-        boundaries += _cuts(recording, said, headed, gaps, min_s)
+        boundaries += _cuts(recording, said, headed, [*gaps, *covers], min_s)
         boundaries += _tracks(recording, said)
     bounds_s = [0.0, *_thinned(boundaries, duration_s, min_s), duration_s]
     return [Chapter(*span_s, _heading(headed, *span_s)) for span_s in pairwise(bounds_s)]
@@ -103,7 +104,7 @@ def _cuts(
             sides = (time_s - _PAUSE_S, time_s), (time_s, time_s + _PAUSE_S)
             if not all(said.during(*side) for side in sides):
                 yield _Boundary(time_s, distance)
-            elif not recurs:
+            elif not recurs and distance > _JUMP_CUT:
                 yield _Boundary(time_s, distance / 2, spoken_s)
 
 

@@ -10,9 +10,9 @@ from magus_runtime.concurrency import check_cancelled
 from magus_runtime.index.frame_index import FrameIndex
 
 # The cosine distances that part two long stretches. A camera that only pans needs more.
-_AT_A_CUT, _IN_A_SHOT = 0.1, 0.25
+_AT_A_CUT, _IN_A_SHOT = 0.05, 0.25
 # Shots of one scene lie 0.1 to 0.3 apart, so the shorter of two stretches adds to that.
-_LENGTHS_S, _ADDED = (0, 5, 20), (0.4, 0.1, 0)
+_LENGTHS_S, _ADDED = (0, 5, 20), (0.45, 0.15, 0)
 _SAME_VIEW, _RECENT = 0.9, 3  # a cosine; the stretches within which a view counts as coming back
 _TURN_S = 30  # views that take longer turns are no dialogue
 

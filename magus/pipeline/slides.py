@@ -8,11 +8,12 @@ from typing import NamedTuple
 from magus_runtime.concurrency import check_cancelled
 from magus_runtime.index.keywords import words_in
 from magus_runtime.index.screen_text import Screen
-from magus_runtime.media.layout import TextLine
+from magus_runtime.media.layout import Box, TextLine
 
-# Lengths are in fractions of the frame's height.
+# Lengths are in fractions of the frame's sides.
 _BODY_BOTTOM = 0.8  # footers and burnt-in captions lie below
 _HEADING_BOTTOM, _MIN_HEADING_HEIGHT = 0.7, 0.04
+_LOGO_BOTTOM, _LOGO_LEFT = 0.12, 0.75  # at the top left, it may be a heading
 _SAME_SIZE = 0.75  # a line's box is lower if its letters have no tails
 _MAX_HEADING_LINES, _MAX_HEADING_CHARS = 3, 120
 _FILMED_LINES, _FILMED_WORDS = 3, 10  # make a slide on any ground, as a sign or a score does not
@@ -88,8 +89,13 @@ def _fullness(screen: Screen) -> tuple[int, float]:
 
 
 def _body(screen: Screen, banners: Collection[str]) -> list[TextLine]:
-    lines = [line for line in screen.lines if line.box.centre[1] < _BODY_BOTTOM]
+    lines = [line for line in screen.lines if not _is_in_the_margin(line.box)]
     return [line for line in lines if _plain(line.text) not in banners] or lines
+
+
+def _is_in_the_margin(box: Box) -> bool:
+    middle = box.centre[1]
+    return middle >= _BODY_BOTTOM or (middle < _LOGO_BOTTOM and box.left > _LOGO_LEFT)
 
 
 def _is_build(one: Sequence[TextLine], other: Sequence[TextLine]) -> bool:

@@ -58,6 +58,12 @@ def test_a_sign_in_the_street_is_no_slide_and_a_filmed_screen_is():
     assert slides(filmed, is_plain=False) == [(0, 1, "Parking rules")]
 
 
+@pytest.mark.parametrize(("left", "count"), [(0.02, 1), (0.85, 0)])
+def test_a_word_at_the_top_left_is_a_heading_and_at_the_right_a_logo(left, count):
+    word = TextLine("Results", Box(left, 0.03, left + 0.13, 0.1))
+    assert len(slides_of([Screen(0, 60, [word], 1, is_plain=True)])) == count
+
+
 def talk(lengths, words, seed=0):
     """Sentences of 4 s. Half of their words are common to all topics."""
     rng, topics = np.random.default_rng(seed), np.repeat(range(len(lengths)), lengths)

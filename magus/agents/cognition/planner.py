@@ -129,8 +129,8 @@ class _Planning:
         choice = await self._planner.choose(prompt, ["text", "media", *["chapters"] * may_divide])
         if not is_meant(choice):
             raise BadReplyError("the model did not say whether media is wanted")
-        if choice.probabilities[1] < _MEDIA_BELIEF:
-            divides = may_divide and choice.probabilities[2] > choice.probabilities[0]
+        divides = may_divide and choice.probabilities[2] > max(choice.probabilities[:2])
+        if divides or choice.probabilities[1] < _MEDIA_BELIEF:
             return replace(plain_plan(self.text, self.kinds), wants_chapters=divides)
 
         intent = await self._perceive()

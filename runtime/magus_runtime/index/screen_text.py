@@ -4,6 +4,7 @@ Print is a row of strokes that hold still, whatever moves behind or beside them.
 when such a row comes or goes, so a pointer or a speaker beside a slide costs next to nothing.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from PIL import Image
 from magus_runtime.media.clips import Frames
 from magus_runtime.media.layout import TextLine
 
-VERSION = 2  # part of an index's key: raise it when other frames would be read
+VERSION = 3  # part of an index's key: raise it when other frames would be read
 PROBE_PIXELS, READ_PIXELS = 640 * 360, 1920 * 1080
 
 _CELL_PX = 16  # so that a cell's row of edges is one uint16
@@ -39,7 +40,7 @@ class Screen(NamedTuple):
     end_s: float
     lines: list[TextLine]
     time_s: float  # of the frame that was read
-    is_plain: bool  # its ground is even or still, as a slide's and unlike a camera's
+    is_plain: bool = False  # its ground is mostly even or still, unlike a camera's
 
     @property
     def text(self) -> str:
@@ -63,17 +64,30 @@ def screens(
 ) -> list[Screen]:
     """`frames` are those of `probe_times`, and `read` recognises the frame of a time."""
     shown: list[Screen] = []
-    for screen in _changes(map(_probe, probe_times(duration_s), frames), read):
+    is_plain: list[bool] = []  # for each second
+
+    def pairs() -> Iterator[tuple[_Probe, _Probe]]:
+        for now, after in pairwise(map(_probe, probe_times(duration_s), frames)):
+            yield now, after
+            is_plain.append(bool(shown and shown[-1].lines) and _is_plain(now.grey, after.grey))
+
+    def until(screen: Screen, end_s: float) -> Screen:
+        votes = is_plain[int(screen.start_s) : math.ceil(end_s)]
+        return screen._replace(end_s=end_s, is_plain=2 * sum(votes) >= len(votes))
+
+    for screen in _changes(pairs(), read):
         if not shown or screen.text != shown[-1].text:
             shown.append(screen)
     bounds_s = [*(screen.start_s for screen in shown), round(duration_s, 3)]
-    return [s._replace(end_s=end) for s, end in zip(shown, bounds_s[1:], strict=True) if s.lines]
+    return [until(s, end_s) for s, end_s in zip(shown, bounds_s[1:], strict=True) if s.lines]
 
 
-def _changes(probes: Iterator[_Probe], read: Callable[[float], list[TextLine]]) -> Iterator[Screen]:
+def _changes(
+    pairs: Iterable[tuple[_Probe, _Probe]], read: Callable[[float], list[TextLine]]
+) -> Iterator[Screen]:
     """Each with no end yet, and with no lines where the print has gone."""
     num_reads_left, earliest_s = float(_BURST_READS), 0.0
-    for number, (now, after) in enumerate(pairwise(probes)):
+    for number, (now, after) in enumerate(pairs):
         if not number:
             # Of the frame that was read last: all its lasting edges, and those of its lines.
             known = lettering = np.zeros_like(now.strong)
@@ -96,7 +110,7 @@ def _changes(probes: Iterator[_Probe], read: Callable[[float], list[TextLine]]) 
             # A window or a chair is often read as one character.
             lines = [line for line in lines if sum(map(str.isalnum, line.text)) > 1]
             start_s = max(earliest_s, float(np.median(changed_s[changed]) // 1))
-            yield Screen(start_s, start_s, lines, after.time_s, _is_plain(now.grey, after.grey))
+            yield Screen(start_s, start_s, lines, after.time_s)
             num_reads_left, earliest_s = num_reads_left - has_print, now.time_s + 0.5
             is_in_line = _covered(lines, is_print.shape)
             known = _only(now.faint, (num_held >= _MIN_EDGES / 2) & has_print)

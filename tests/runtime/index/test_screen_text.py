@@ -52,7 +52,8 @@ def test_a_fade_is_not_what_is_read(share):
 
 def test_a_still_photo_is_a_slides_ground_and_a_moving_one_is_not():
     (still,), _ = scan(*[(frame(OWLS, PHOTO), OWLS)] * 4)
-    (filmed,), _ = scan(*((frame(OWLS, PHOTO.rotate(180 * n)), OWLS) for n in range(4)))
+    turns = [0, 0, 1, 2, 3, 4]  # a camera may rest at first
+    (filmed,), _ = scan(*((frame(OWLS, PHOTO.rotate(180 * n)), OWLS) for n in turns))
     assert (still.is_plain, filmed.is_plain) == (True, False)
 
 
