@@ -157,7 +157,9 @@ class Library:
         trace.warn(*(text for own in words.values() for text in own.warnings))
         trace.warn(*texts.failures.values())
         sizes = (len(frames.shots), len(frames.times_s)) if frames else (0, 0)
-        num_screens = len(words["written"].passages) if "written" in words else 0
+        # Asking for them again makes an upload's index the user's, so that it outlasts the upload.
+        has_screens = kind == "video" and words["written"].is_whole
+        num_screens = len(indexer.screens(path)) if has_screens else 0
         return IndexedFile(path, kind, duration_s, num_pages, num_cues, *sizes, num_screens)
 
 

@@ -98,7 +98,7 @@ def test_it_asks_finds_and_indexes_with_no_network_and_no_hub_cache(exported, ph
     video = videos.write(tmp_path / "clip.mp4", scenes, sound=sound)
     commands = [
         ["ask", "Is it?", "-i", photos[0]],
-        ["find", "a red kite", video],
+        ["find", "a red kite", video, "--sources", "seen"],
         ["index", video],
         ["ask", "Is it?", "-i", video],
     ]
@@ -113,7 +113,7 @@ def test_it_asks_finds_and_indexes_with_no_network_and_no_hub_cache(exported, ph
     imported = [line for line in done.stdout.splitlines() if line.startswith("imported")]
     assert imported[:3] == ["imported []", "imported []", "imported ['transformers']"]
     assert "could not be perceived" not in done.stderr
-    assert len(list(tmp_path.glob("cache/indexes/*/"))) == 2  # frames and speech
+    assert len(list(tmp_path.glob("cache/indexes/*/"))) == 4  # frames, speech, screen and words
     assert (built(tmp_path), states(bundle)) == ([], before)
 
 

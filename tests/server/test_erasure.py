@@ -20,6 +20,7 @@ from tests.helpers import printed, videos
 from tests.helpers.serving import encoded, served
 
 SECRET = "the vault opens at nine"
+OF_A_VIDEO = ["frames", "screen", "speech", "words"]
 
 
 @pytest.fixture(scope="module")
@@ -65,13 +66,13 @@ def test_all_goes_with_the_last_upload_of_a_content(keys, talk, cache, tmp_path)
     manual = printed.pdf(tmp_path / "a.pdf", printed.manual(20))
     with served(keys) as server:
         first, second, third = (upload(server, path) for path in (talk, talk, manual))
-        assert kinds() == ["frames", "speech", "text"]
+        assert kinds() == sorted([*OF_A_VIDEO, "text", "words"])
         assert [
             p for p in cache.rglob("*") if p.stat().st_mode & 0o077 and p.suffix != ".use"
         ] == []
         for file, wanted in (
-            (third, ["frames", "speech"]),
-            (first, ["frames", "speech"]),
+            (third, OF_A_VIDEO),
+            (first, OF_A_VIDEO),
             (second, []),
         ):
             server.client.files.delete(file.id)
@@ -89,7 +90,7 @@ def test_inline_media_and_expired_uploads_leave_nothing(keys, talk, cache, monke
         assert left(cache) == []
         file = upload(server, talk)
         server.http.post("/v1/ask", json=body).raise_for_status()
-        assert kinds() == ["frames", "speech"]
+        assert kinds() == OF_A_VIDEO
         monkeypatch.setattr(time, "time", lambda: file.expires_at)
         server.gateway.uploads.sweep()
         assert left(cache) == []
@@ -103,7 +104,7 @@ def test_what_the_user_indexed_stays(keys, talk, run_magus, is_cli_first):
         server.client.files.delete((file or upload(server, talk)).id)
     with served(keys) as server:
         server.gateway.uploads.sweep()
-    assert kinds() == ["frames", "speech"]
+    assert kinds() == OF_A_VIDEO
 
 
 def test_a_deletion_during_indexing_erases_the_parts(keys, talk, cache, monkeypatch):
@@ -145,7 +146,7 @@ def test_an_older_cache_is_closed_to_others_and_tidied(keys, talk, cache, tmp_pa
     for path in cache.rglob("*"):
         path.chmod(0o755)
     with served(keys) as server:
-        wait_for(lambda: kinds() == ["frames", "speech"])
+        wait_for(lambda: kinds() == OF_A_VIDEO)
         assert not any(path.stat().st_mode & 0o077 for path in cache.glob("[iu]*/**/*.json"))
         server.client.files.delete(kept.id)
     assert left(cache) == []
@@ -166,7 +167,7 @@ def test_what_was_uploaded_under_a_key_needs_a_key(keys, talk, photos):
     with served(keys, "second") as server:
         assert (list(server.client.files.list()), kinds()) == (
             [closed, open_],
-            ["frames", "speech"],
+            OF_A_VIDEO,
         )
 
 

@@ -69,7 +69,7 @@ def test_dali_is_given_the_card(fast_cuda, find, monkeypatch):
     monkeypatch.setattr("magus_runtime.media.has_dali", lambda: True)
     monkeypatch.setattr(dali, "_pipeline", lambda device: asked.append(device) or pipeline("cpu"))
     got, want = find("cuda", long_video__precision="fp32"), find("cpu")
-    assert asked == ["cuda"]
+    assert asked == ["cuda", "cuda"]  # for its frames, and for its print
     assert got[0][2] == pytest.approx(want[0][2], abs=0.02)
 
 
