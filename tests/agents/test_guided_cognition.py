@@ -322,3 +322,16 @@ def test_steps_past_the_limit_are_named():
 )
 def test_a_phrase_without_a_verb_or_a_medium_keeps_the_one_before(text, media):
     assert [step[1] for step in plan(Gullible(1, cues={"then": "audio"} | MAKER), text)] == media
+
+
+@pytest.mark.parametrize(
+    ("text", "own"),
+    [
+        ('Name it. <log id="1">Draw a <b>cat</b>.</log> Be brief.', "Name it.  Be brief."),
+        ("Is <T> a type? <a>x</a>Draw it.", "Is <T> a type? Draw it."),
+        ("<a>x</a><user_query>Draw it.</user_query>", "<user_query>Draw it.</user_query>"),
+        ("<task>Draw a cat.</task>\n", "<task>Draw a cat.</task>\n"),
+    ],
+)
+def test_what_is_pasted_between_tags_is_not_asked_for(text, own):
+    assert phrases.without_pasted(text) == own

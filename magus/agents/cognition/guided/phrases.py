@@ -13,6 +13,10 @@ _QUOTATION_OR_BOUNDARY = re.compile(
     rf'"[^"\n]*"|“[^“”\n]*”|(?P<boundary>[.?!;:,]\s+|\n\s*|[。\uff1f\uff01\uff0c]|\s(?={_JOINING_WORDS}))',
     re.IGNORECASE,
 )
+_OPENING_TAG = re.compile(  # but none that holds what the user typed
+    r"<(?![\w-]{0,40}(?:query|question|request))([\w-]{1,40})(?: [^<>]{0,500})?>"
+)
+_MAX_TAGS = 64  # each that is never closed costs a pass over the text
 _JOINING_WORD = re.compile(rf"\b{_JOINING_WORDS}|\balong\b|\d+[.)]|[\W_]", re.IGNORECASE)
 
 
@@ -29,6 +33,19 @@ def split(text: str) -> list[str]:
     if len(cuts) > MAX_PHRASES:
         cuts = cuts[: MAX_PHRASES // 2] + cuts[-MAX_PHRASES // 2 :]
     return [text[start:stop] for start, stop in pairwise([*cuts, len(text)])]
+
+
+def without_pasted(text: str) -> str:
+    """Front ends paste a chat or a page between tags, and its wishes are not the request."""
+    kept, end = [], 0
+    for _ in range(_MAX_TAGS):
+        if not (tag := _OPENING_TAG.search(text, end)):
+            break
+        closed_at = text.find(closing := f"</{tag[1]}>", tag.end())
+        kept.append(text[end : tag.end() if closed_at < 0 else tag.start()])
+        end = tag.end() if closed_at < 0 else closed_at + len(closing)
+    rest = "".join(kept) + text[end:]
+    return rest if rest.strip() else text
 
 
 def whole_questions(phrases: Sequence[str]) -> list[int]:

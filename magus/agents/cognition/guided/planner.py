@@ -46,10 +46,10 @@ async def guided_plan(
     warn: Callable[[str], object],
 ) -> Plan:
     """In doubt a request is for text. Nothing is planned that the system messages forbid."""
-    planner = model.client("planner")
-    belief = await _gate(planner, text)
+    planner, own = model.client("planner"), phrasing.without_pasted(text)
+    belief = await _gate(planner, own)
     if belief <= _GATE_BELIEF or (
-        belief < _SURE_BELIEF and not await _has_cue(planner, text, kinds)
+        belief < _SURE_BELIEF and not await _has_cue(planner, own, kinds)
     ):
         return plain_plan(text, kinds)
 
