@@ -1,10 +1,11 @@
 """A worker's transcriptions and embeddings. They block, and leave nothing in any cache."""
 
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from magus.pipeline.trace import RequestTrace
 from magus.server.errors import refused
@@ -32,7 +33,7 @@ def transcribe(
     except InputError as error:
         raise refused("language", "it is unknown; use one such as de or German") from error
     whisper, give_way = service.indexer.whisper, service.priority.yielder()
-    spoken_s, scores = Counter[str](), dict[Cue, CueScores]()
+    spoken_s, scores = defaultdict[str, float](float), dict[Cue, CueScores]()
 
     def named(text: str) -> str:
         return text.replace(repr(str(request.path)), repr(request.name))
@@ -77,7 +78,7 @@ def embed(service: Service, request: EmbeddingRequest, trace: RequestTrace) -> d
         give_way()
         check_cancelled()
 
-    vectors, num_tokens = {}, 0
+    vectors, num_tokens = dict[int, Tensor](), 0
     if paths:
         vectors |= dict(zip(paths, embedder.embed_frames(frames, between_batches), strict=True))
     if texts:
