@@ -76,12 +76,16 @@ struct Linear {
   void run(Team& team, int rows, Matrix in, Rounded& rounded, Matrix out, bool adds = false) const {
     team.for_each(rows, [&](int row) { round_row(in[row], rounded, row); });
 
-    // A core reads memory fastest in several streams, so a lone row takes panels from far apart.
-    if (const int apart = ceil_div(num_panels, kStreams); rows == 1 && apart >= 4 * team.size()) {
+    // A core reads memory fastest in several streams, so a few rows take panels from far apart.
+    const int streams = std::min(kMaxStreams, kOnePassRows / std::max(rows, 1));
+    if (rows > 0 && streams > 1 && num_panels >= 4 * streams * team.size()) {
+      const int apart = ceil_div(num_panels, streams);
       return team.for_each(apart, [&](int panel) {
         const std::uint8_t* ahead = panel_at(panel) + kStreamPrefetchBytes;
+        const Tile tile{rounded, 0, rows, panel, ahead, kLineBytes, out, adds, apart};
         const int count = ceil_div(num_panels - panel, apart);
-        multiply<kStreams, true>({rounded, 0, count, panel, ahead, kLineBytes, out, adds, apart});
+        if (count == 3) return multiply<kOnePassRows / 3, 3>(tile);
+        count == 2 ? multiply<kOnePassRows / 2, 2>(tile) : multiply<kTileRows>(tile);
       });
     }
 
@@ -107,7 +111,7 @@ struct Linear {
   static constexpr int kBlockRows = 144;
   static constexpr int kOnePassRows = std::min(kTileRows, (kRegisters - 4) / kPanelVectors);
   static constexpr int kPrefetchBytes = 4096;
-  static constexpr int kStreams = 3, kStreamPrefetchBytes = 1024;
+  static constexpr int kMaxStreams = 3, kStreamPrefetchBytes = 1024;
 
   struct Tile {
     Rounded& in;
@@ -116,7 +120,7 @@ struct Linear {
     int prefetch_step;
     Matrix out;
     bool adds;
-    int panels_apart = 0;  // if set, its rows are one row of the input, each with its own panel
+    int panels_apart = 0;  // between its streams
   };
 
   const std::uint8_t* panel_at(int panel) const {
@@ -230,65 +234,67 @@ struct Linear {
     }
   }
 
-  template <int Rows, bool kIsStreams = false>
+  template <int Rows, int Streams = 1>
   [[gnu::noinline]] void multiply(const Tile& tile) const {
     if constexpr (Rows > 1) {
-      if (tile.rows_left < Rows) return multiply<Rows - 1, kIsStreams>(tile);
+      if (tile.rows_left < Rows) return multiply<Rows - 1, Streams>(tile);
     }
     // More rows leave registers for only a part of the panel at a time.
     constexpr int kVectors = Rows <= kOnePassRows ? kPanelVectors : 2;
-    constexpr int kLines = kVectors * sizeof(Bytes) / kLineBytes;
+    constexpr int kLines = kVectors * sizeof(Bytes) / kLineBytes, kSums = Streams * Rows * kVectors;
     const std::uint8_t* ahead = tile.ahead;
     const std::ptrdiff_t prefetch_step = tile.prefetch_step;
-    const std::ptrdiff_t bytes_apart = kIsStreams ? panel_at(tile.panels_apart) - codes : 0;
-    const auto input_row = [](int i) { return kIsStreams ? 0 : i / kVectors; };
+    const std::ptrdiff_t bytes_apart = Streams > 1 ? panel_at(tile.panels_apart) - codes : 0;
+    const auto row_of = [](int sum) { return sum / kVectors % Rows; };
     const Rounded::Run *first = tile.in.runs_of(tile.first_row),
                        *end = first + width / kRunChannels;
 
-    for (int r = 0; r < (kIsStreams ? Rows : 1); ++r) {  // for `finish`
-      const int column = (tile.panel + r * tile.panels_apart) * kPanelColumns;
+    for (int stream = 0; stream < Streams; ++stream) {  // for `finish`
+      const int column = (tile.panel + stream * tile.panels_apart) * kPanelColumns;
       for (int i = column; i < column + kPanelColumns; i += kLineBytes / sizeof(float)) {
         __builtin_prefetch(scales + i), __builtin_prefetch(bias + i);
       }
     }
 
-    Ints totals[Rows][kPanelVectors] = {};
+    Ints totals[Streams * Rows][kPanelVectors] = {};
     for (int part = 0; part < kPanelVectors; part += kVectors) {
       const std::uint8_t* weights = panel_at(tile.panel) + part * sizeof(Bytes);
       for (const Rounded::Run* run = first; run < end;) {
-        Ints sums[Rows * kVectors];
-        MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
-          sums[i] = Ints(splat_word(run->starts + input_row(i)));
+        Ints sums[kSums];
+        MAGUS_UNROLL for (int i = 0; i < kSums; ++i) {
+          sums[i] = Ints(splat_word(run->starts + row_of(i)));
         }
         do {
           _Pragma("GCC unroll 2") for (int channel = 0; channel < kRunChannels; channel += 4) {
             MAGUS_UNROLL for (int i = 0; i < kLines; ++i, ahead += prefetch_step) {
-              MAGUS_UNROLL for (int stream = 0; stream < (kIsStreams ? Rows : 1); ++stream) {
+              MAGUS_UNROLL for (int stream = 0; stream < Streams; ++stream) {
                 __builtin_prefetch(ahead + stream * bytes_apart, 0, 2);
               }
             }
-            MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
-              const Bytes column =
-                  load<Bytes>(weights + i / kVectors * bytes_apart + i % kVectors * sizeof(Bytes));
-              sums[i] = add_dot4(sums[i], column, splat_word(run->codes[input_row(i)] + channel));
+            MAGUS_UNROLL for (int i = 0; i < kSums; ++i) {
+              const std::uint8_t* stream = weights + i / (Rows * kVectors) * bytes_apart;
+              const Bytes column = load<Bytes>(stream + i % kVectors * sizeof(Bytes));
+              sums[i] = add_dot4(sums[i], column, splat_word(run->codes[row_of(i)] + channel));
             }
             weights += 4 * kPanelColumns;
           }
         } while (++run < end && kHasWideSums);
-        MAGUS_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
+        MAGUS_UNROLL for (int i = 0; i < kSums; ++i) {
           totals[i / kVectors][part + i % kVectors] += widen(sums[i]);
         }
         asm("" : "+m"(totals));  // the registers are for the sums
       }
     }
-    finish(tile, Rows, totals);
+    for (int stream = 0; stream < Streams; ++stream) {
+      finish(tile, tile.panel + stream * tile.panels_apart, Rows, totals + stream * Rows);
+    }
   }
 
-  [[gnu::noinline]] void finish(const Tile& tile, int rows, Ints (*products)[kPanelVectors]) const {
+  [[gnu::noinline]] void finish(const Tile& tile, int panel, int rows,
+                                Ints (*products)[kPanelVectors]) const {
     const Activation activate = activation;
     for (int r = 0; r < rows; ++r) {
-      const int row = tile.first_row + (tile.panels_apart ? 0 : r);
-      const int column = (tile.panel + r * tile.panels_apart) * kPanelColumns;
+      const int row = tile.first_row + r, column = panel * kPanelColumns;
       const float row_scale = tile.in.scales[row];
       Floats y[kPanelVectors];
       MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
