@@ -173,12 +173,12 @@ class QueryTile {
         for (int d = 0; d < size; d += kLanes) {
           const int end = std::min(fetched + fetches_per_step, first + k + 2 * kLanes + kKeysAhead);
           while (fetched < end) prefetch(layer, fetched++, kv_head);
-          Floats channels[kLanes];
-          MAGUS_UNROLL for (int j = 0; j < kLanes; ++j) channels[j] = load<Floats>(keys[j] + d);
-          transpose(channels);
-          MAGUS_UNROLL for (int j = 0; j < kLanes; ++j) {
-            MAGUS_UNROLL for (int i = 0; i < Queries; ++i) {
-              dots[i] = fma(queries[d + j][i], channels[j], dots[i]);
+          _Pragma("GCC unroll 1") for (int at = d; at < d + kLanes; at += 4) {
+            const auto channels = load_columns(keys, at);
+            MAGUS_UNROLL for (int j = 0; j < 4; ++j) {
+              MAGUS_UNROLL for (int i = 0; i < Queries; ++i) {
+                dots[i] = fma(queries[at + j][i], channels[j], dots[i]);
+              }
             }
           }
         }

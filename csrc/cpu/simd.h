@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 
@@ -85,31 +86,25 @@ inline Floats swap_lanes(Floats x, int distance) {
 #endif
 }
 
-// Lane j of vector i changes places with lane i of vector j.
-[[gnu::always_inline]] inline void transpose(Floats (&x)[kLanes]) {
-  // Or GCC takes vectors that were just loaded through the stack.
-  MAGUS_UNROLL for (Floats& vector : x) asm("" : "+v"(vector));
-  MAGUS_UNROLL for (int i = 0; i < kLanes; i += 4) {  // within each square of 4 by 4
-    const Floats a = MAGUS_SIMD(unpacklo_ps)(x[i], x[i + 1]);
-    const Floats b = MAGUS_SIMD(unpackhi_ps)(x[i], x[i + 1]);
-    const Floats c = MAGUS_SIMD(unpacklo_ps)(x[i + 2], x[i + 3]);
-    const Floats d = MAGUS_SIMD(unpackhi_ps)(x[i + 2], x[i + 3]);
-    x[i] = MAGUS_SIMD(shuffle_ps)(a, c, 0x44), x[i + 1] = MAGUS_SIMD(shuffle_ps)(a, c, 0xEE);
-    x[i + 2] = MAGUS_SIMD(shuffle_ps)(b, d, 0x44), x[i + 3] = MAGUS_SIMD(shuffle_ps)(b, d, 0xEE);
-  }
-  MAGUS_UNROLL for (int i = 0; i < 4; ++i) {  // then the squares themselves
+// Four columns from `first` on: lane j of vector i holds `rows[j][first + i]`.
+[[gnu::always_inline]] inline std::array<Floats, 4> load_columns(const float* const* rows,
+                                                                 int first) {
+  const auto piece = [&](int j) { return _mm_loadu_ps(rows[j] + first); };
+  const auto every_fourth = [&](int j) {
+    const __m256 low = _mm256_set_m128(piece(j + 4), piece(j));
 #ifdef __AVX512BW__
-    const Floats a = _mm512_shuffle_f32x4(x[i], x[i + 4], 0x88);
-    const Floats b = _mm512_shuffle_f32x4(x[i], x[i + 4], 0xDD);
-    const Floats c = _mm512_shuffle_f32x4(x[i + 8], x[i + 12], 0x88);
-    const Floats d = _mm512_shuffle_f32x4(x[i + 8], x[i + 12], 0xDD);
-    x[i] = _mm512_shuffle_f32x4(a, c, 0x88), x[i + 8] = _mm512_shuffle_f32x4(a, c, 0xDD);
-    x[i + 4] = _mm512_shuffle_f32x4(b, d, 0x88), x[i + 12] = _mm512_shuffle_f32x4(b, d, 0xDD);
+    const __m512 three = _mm512_insertf32x4(_mm512_castps256_ps512(low), piece(j + 8), 2);
+    return _mm512_insertf32x4(three, piece(j + 12), 3);
 #else
-    const Floats a = x[i], b = x[i + 4];
-    x[i] = _mm256_permute2f128_ps(a, b, 0x20), x[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
+    return low;
 #endif
-  }
+  };
+  // What is left is to transpose each square of 4 by 4.
+  const Floats p = every_fourth(0), q = every_fourth(1), r = every_fourth(2), s = every_fourth(3);
+  const Floats a = MAGUS_SIMD(unpacklo_ps)(p, q), b = MAGUS_SIMD(unpackhi_ps)(p, q);
+  const Floats c = MAGUS_SIMD(unpacklo_ps)(r, s), d = MAGUS_SIMD(unpackhi_ps)(r, s);
+  return {MAGUS_SIMD(shuffle_ps)(a, c, 0x44), MAGUS_SIMD(shuffle_ps)(a, c, 0xEE),
+          MAGUS_SIMD(shuffle_ps)(b, d, 0x44), MAGUS_SIMD(shuffle_ps)(b, d, 0xEE)};
 }
 
 // a * b + c, rounded once. For sums that two pieces of code must agree on: left to itself, a
