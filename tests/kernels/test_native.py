@@ -60,12 +60,14 @@ def test_a_product_is_aligned_and_the_same_on_any_number_of_threads(kernels, row
 
 @pytest.mark.parametrize("outputs", [1536, 1600, 1666])
 @pytest.mark.parametrize("then", [native.IDENTITY, native.SWIGLU])
-def test_a_lone_row_read_in_streams_equals_one_of_many(kernels, outputs, then):
+def test_a_few_rows_read_in_streams_equal_those_of_many(kernels, outputs, then):
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(outputs, 100), torch.randn(outputs), torch.randn(2, 100)
+    weight, bias, x = torch.randn(outputs, 100), torch.randn(outputs), torch.randn(20, 100)
     packed = native.pack(weight, bias, torch.ones(100), then.is_gated)
-    alone = product(kernels, packed, x[:1], then=then, num_threads=2)
-    assert torch.equal(alone, product(kernels, packed, x, then=then)[:1])
+    many = product(kernels, packed, x, then=then)
+    for rows in range(1, 8):
+        few = product(kernels, packed, x[:rows], then=then, num_threads=2)
+        assert torch.equal(few, many[:rows])
 
 
 @pytest.mark.parametrize("sign", [1, -1])
