@@ -4,7 +4,8 @@ MAGUS_TEST_DATA may name a folder whose `data/images` holds photos and `question
 `data/videos` and `data/audio`. Without it, drawn pictures stand in, and accuracy,
 judging and long video are not measured. MAGUS_QUESTIONS may name the output of
 `bench.coco_questions`, for `accuracy_wide` and `search_gain_wide`, and MAGUS_RECEIPTS a clone of
-zzzDavid/ICDAR-2019-SROIE, for `receipts`.
+zzzDavid/ICDAR-2019-SROIE, for `receipts`. The races take in llama.cpp if it is installed, and
+OpenVINO if MAGUS_OPENVINO names the Python of its environment; see `bench/peers/`.
 """
 
 import json
@@ -14,7 +15,6 @@ import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,13 @@ def _four_bits(service: Service, scratch: Path) -> dict[str, Any]:
 def _family(name: str, service: Service, scratch: Path) -> dict[str, Any]:
     service.close()  # the peer needs the memory
     return families.measure(name, _photos(7, scratch), scratch)
+
+
+def _first_token_page(service: Service, scratch: Path) -> dict[str, Any] | None:
+    if IMAGES is None:
+        return None
+    service.close()  # the race has a profile of its own
+    return races.on_pages(IMAGES.parents[1] / "documents/a4.png", scratch)
 
 
 def _accuracy(service: Service, scratch: Path) -> dict[str, Any] | None:
@@ -186,6 +193,7 @@ def _soak(_: Service, scratch: Path) -> dict[str, Any]:
 BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "standard_search": lambda service, tmp: races.on_photos(service, _photos(7, tmp), "search"),
     "first_token": lambda service, tmp: races.on_photos(service, _photos(11, tmp), "answer"),
+    "first_token_page": _first_token_page,
     **{f"standard_search_{name}": partial(_family, name) for name in ("qwen3-vl-2b", "qwen3.5-2b")},
     "algorithm_1": lambda service, tmp: races.algorithm_1(service, _photos(7, tmp)),
     "decode_1": lambda service, _: races.decoding(service, 1),
@@ -241,8 +249,6 @@ ON_THE_HOST: dict[str, Callable[[Path], dict[str, Any]]] = {
     "host_loading": loading.measure,
 }
 
-_WITH_LLAMA_CPP = ("standard_search", "first_token", "decode_1", "decode_8")
-
 
 def main(names: list[str]) -> None:
     known = [*BENCHMARKS, *ON_THE_HOST]
@@ -253,9 +259,6 @@ def main(names: list[str]) -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 measured = ON_THE_HOST[name](Path(scratch))
             report.write(RESULTS / f"{name}.json", measured, torch.device("cpu"))
-            continue
-        if name in _WITH_LLAMA_CPP and not (IMAGES and all(map(find_spec, ("llama_cpp", "gguf")))):
-            print(f"{name}: not run, for want of llama-cpp-python, gguf or MAGUS_TEST_DATA")
             continue
         with closing(Service(PROFILE)) as service, tempfile.TemporaryDirectory() as scratch:
             service.model()  # engines are built before anything is timed

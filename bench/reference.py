@@ -15,12 +15,19 @@ _PHOTO_INPUTS = "pixel_values", "image_grid_thw"
 
 
 class Reference:
-    def __init__(self, name: str, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, name: str, dtype: torch.dtype = torch.float32, tiles_per_side: int = 1
+    ) -> None:
         folder = Checkpoint.open(name).folder
         self.processor = AutoProcessor.from_pretrained(folder, do_image_splitting=False)
         self.model = AutoModelForImageTextToText.from_pretrained(
             folder, dtype=dtype, attn_implementation="sdpa"
         ).eval()
+        self._tiling = {}
+        if tiles_per_side > 1:
+            tile_px = self.processor.image_processor.max_image_size["longest_edge"]
+            size = {"longest_edge": tiles_per_side * tile_px}
+            self._tiling = {"do_image_splitting": True, "size": size}
 
     def inputs(self, text: str, photos: Sequence[Path] = (), **options: Any) -> dict[str, Tensor]:
         """One user turn, through the stock chat template and processor."""
@@ -33,7 +40,8 @@ class Reference:
         return {name: batch[name] for name in ("input_ids", *_PHOTO_INPUTS) if name in batch}
 
     def photo_inputs(self, photo: Path) -> dict[str, Tensor]:
-        return {name: x for name, x in self.inputs("", [photo]).items() if name in _PHOTO_INPUTS}
+        inputs = self.inputs("", [photo], **self._tiling)
+        return {name: x for name, x in inputs.items() if name in _PHOTO_INPUTS}
 
     def _complete(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """M-RoPE must be told which tokens are a picture's."""

@@ -22,6 +22,9 @@ from magus_runtime.llm.calls import Choice, Generation
 from magus_runtime.llm.local import ModelSession
 from magus_runtime.llm.messages import Prompt
 
+# Where the processor emulates float16, a single call on a page takes minutes.
+_DTYPES = ("bfloat16", "float32", *["float16"] * torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
 
 class Recorded(NamedTuple):
     prompt: Prompt
@@ -82,17 +85,20 @@ def fastest_reference(
     service: Service,
     photo: Path,
     calls: list[Recorded],
-    dtypes: Sequence[str] = ("float32", "bfloat16", "float16"),
+    dtypes: Sequence[str] = _DTYPES,
+    tiles_per_side: int = 1,
 ) -> tuple[Reference, dict[str, float]]:
-    """Transformers in the dtype that is fastest on a third of the calls, and each dtype's time."""
-    name, trial_s = service.profile.model.name, {}
+    """Transformers in the dtype that is fastest on a third of the calls, and each trial's time."""
+    name, first_call_s, trial_s = service.profile.model.name, {}, {}
     for dtype in dtypes:
-        peer = Reference(name, getattr(torch, dtype))
-        trial_s[dtype] = seconds(replay, peer, service, photo, calls[:1])
-        # A type that the processor emulates has lost already, and would take many minutes more.
-        if dtype == "float32" or trial_s[dtype] < 2 * trial_s["float32"]:
+        peer = Reference(name, getattr(torch, dtype), tiles_per_side)
+        first_call_s[dtype] = seconds(replay, peer, service, photo, calls[:1])
+        # A type that is this far behind has lost already, and could take many minutes more.
+        if first_call_s[dtype] < 2 * min(first_call_s.values()):
             trial_s[dtype] = seconds(replay, peer, service, photo, [*calls[:2], *calls[4:5]])
-    return Reference(name, getattr(torch, min(trial_s, key=lambda dtype: trial_s[dtype]))), trial_s
+    best = getattr(torch, min(trial_s, key=lambda dtype: trial_s[dtype]))
+    trial_s |= {f"{dtype}, first call": time_s for dtype, time_s in first_call_s.items()}
+    return Reference(name, best, tiles_per_side), trial_s
 
 
 def measure(
