@@ -8,8 +8,9 @@ from typing import Any
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer, decoders
 
-from magus_engines.errors import InputError, first_line
+from magus_engines.errors import InputError, MagusError, first_line
 from magus_runtime.llm import json_schemas
 from magus_runtime.llm.messages import ChatTokenizer
 from magus_runtime.llm.unique_items import UniqueItems, Vocabulary
@@ -149,4 +150,15 @@ class Constraints:
     @cached_property
     def _grammar_tokenizer(self) -> llguidance.LLTokenizer:
         size = max(self._vocab_size, self._tokenizer.vocab_size)  # Gemma 3 1B's head lacks a token
-        return llguidance.LLTokenizer(self._tokenizer.definition, size, self._tokenizer.end_tokens)
+        definition, decoder = self._tokenizer.definition, self._tokenizer.backend.decoder
+        if isinstance(decoder, decoders.Metaspace):  # llguidance knows it only as Llama spells it
+            steps = [decoders.Replace(decoder.replacement, " "), decoders.ByteFallback()]
+            (respelled := Tokenizer.from_str(definition)).decoder = decoders.Sequence(steps)
+            definition = respelled.to_str()
+        try:
+            return llguidance.LLTokenizer(definition, size, self._tokenizer.end_tokens)
+        except ValueError as error:
+            raise MagusError(
+                f"no grammar can use the model's tokenizer ({first_line(error)}); "
+                "choose a model with a byte-level or SentencePiece one"
+            ) from error
