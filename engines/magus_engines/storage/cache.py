@@ -32,6 +32,8 @@ _STAGES = ("", ".resumable", ".partial")
 _LOCK_NAME = re.compile(r"[0-9a-f]{64}\.(use|build)")
 _SPARE_SHARE = 20  # a full cache frees one entry in so many, so that not each new one evicts
 
+_begun_here = set[Path]()  # the unfinished entries that this process has worked on
+
 
 def cache_dir() -> Path:
     return Path(os.environ.get("MAGUS_CACHE") or platformdirs.user_cache_dir("magus")).expanduser()
@@ -113,7 +115,8 @@ class FolderCache:
         check: Callable[[], None] | None,
     ) -> bool:
         """False if another process has built it meanwhile."""
-        if any(entry.with_suffix(begun).exists() for begun in (".partial", ".resumable")):
+        is_begun = any(entry.with_suffix(stage).exists() for stage in (".partial", ".resumable"))
+        if is_begun and entry not in _begun_here and not entry.exists():
             print("magus: finishing a build that another process began", file=sys.stderr)
         with ExitStack() as locks:
             self._take(locks, exclusively(entry.with_suffix(".build"), check))
@@ -125,6 +128,7 @@ class FolderCache:
         partial = entry.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         work = entry.with_suffix(".resumable") if resumes else partial
+        _begun_here.add(entry)
         try:
             work.mkdir(self.mode, exist_ok=True)
             build(work)
@@ -143,6 +147,8 @@ class FolderCache:
             shutil.rmtree(partial, ignore_errors=True)
             with suppress(OSError):
                 work.rmdir()  # if there is nothing to resume from
+            if not work.exists():
+                _begun_here.discard(entry)
 
     def folders(self) -> list[Folder]:
         """Least recently used first."""

@@ -136,3 +136,18 @@ def test_an_engine_that_disagrees_with_torch_is_not_published(service, tmp_path,
     with pytest.raises(MagusError, match="decoder engine was not kept"):
         service(backend="onnx").model()
     assert list(tmp_path.rglob("*.onnx*")) == []
+
+
+def test_only_another_process_is_said_to_have_begun_a_build(tmp_path, capsys):
+    def stop_halfway(folder):
+        (folder / "part").touch()
+        raise KeyboardInterrupt
+
+    cache = EngineCache(10**6, tmp_path)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt), cache.use("ours", stop_halfway, resumes=True):
+            pass
+    assert not capsys.readouterr().err
+    (tmp_path / "theirs.partial").mkdir()
+    with use(cache, "theirs"):
+        assert "another process" in capsys.readouterr().err
