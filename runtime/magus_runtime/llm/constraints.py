@@ -100,7 +100,7 @@ class Constraints:
         return constraint
 
     def banning(self, tokens: Sequence[int]) -> Constraint:
-        return _Fixed(~self._mask_of(tokens))
+        return _Fixed(~self.mask_of(tokens))
 
     def until(self, characters: str) -> Constraint:
         """Ends with the first token that has one of these ASCII characters."""
@@ -131,7 +131,7 @@ class Constraints:
     def fits(self, text: str, rules: str) -> bool:
         return self.lark(rules).matches(self._grammar_tokenizer.tokenize_str(text))
 
-    def _mask_of(self, tokens: Sequence[int]) -> Mask:
+    def mask_of(self, tokens: Sequence[int]) -> Mask:
         allowed = np.zeros(self._num_words * 32, np.bool_)
         allowed[list(tokens)] = True
         return np.packbits(allowed, bitorder="little").view(np.int32)
@@ -145,7 +145,7 @@ class Constraints:
 
     @cached_property
     def _all_but_the_end(self) -> Mask:
-        return ~self._mask_of(self._tokenizer.end_tokens)
+        return ~self.mask_of(self._tokenizer.end_tokens)
 
     @cached_property
     def _grammar_tokenizer(self) -> llguidance.LLTokenizer:
