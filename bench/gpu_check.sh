@@ -49,8 +49,9 @@ pack() {
   rm -rf "$WHEELS"
   # A later pillow-heif is three times the size, and a host may limit what is sent to it.
   download "$WHEELS" pydantic ftfy &&
-    download "$WHEELS" --no-deps av cachetools compressed-tensors diffusers importlib-metadata \
-      llguidance loguru loky num2words pillow-heif==1.1.1 platformdirs webencodings
+    download "$WHEELS" --no-deps av cachetools diffusers importlib-metadata llguidance loky &&
+    download "$WHEELS" --no-deps pillow-heif==1.1.1 platformdirs webencodings &&
+    download "$WHEELS" --no-deps compressed-tensors loguru num2words # for the tests
 }
 
 pack_tensorrt() {

@@ -57,7 +57,7 @@ def _tests(run: Run) -> Figures:
 
 def _model_tests(run: Run) -> Figures:
     if run.tiny:
-        yield {"skipped": "`make test` runs them"}
+        yield checks.run_tests(["--real-card", "tests/runtime/core/test_sampling.py"])
         return
     options = [f"--numprocesses={_TEST_PROCESSES}", "--real-card", "-k", f"not ({_NEED_THE_HUB})"]
     yield checks.run_tests([*options, *(f"tests/{name}" for name in _MODEL_TESTS)])

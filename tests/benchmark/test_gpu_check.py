@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 # By import name: what the GPU host has of magus's dependencies. The rest must come with --pack.
 HOST = """accelerate huggingface_hub hypothesis jinja2 matplotlib numpy onnx onnxruntime onnxscript
 packaging PIL prometheus_client psutil pyarrow pybind11 pytest _pytest rich safetensors setuptools
-tokenizers torch torchvision transformers triton typer"""
+tokenizers torch torchvision tqdm transformers triton typer typing_extensions xxhash"""
 # As sitecustomize.py: our code imports nothing else, whatever is installed here.
 AS_ON_THE_HOST = """
 import builtins, sys
@@ -40,7 +40,7 @@ builtins.__import__ = checked_import
 
 def like_the_host(site):
     packing = re.findall(r'download "\$WHEELS" (.*)', (ROOT / "bench/gpu_check.sh").read_text())
-    packed = " ".join(packing).replace("-", "_").split()
+    packed = re.findall(r"\w+", " ".join(packing).replace("-", "_"))
     site.mkdir(parents=True)
     (site / "sitecustomize.py").write_text(AS_ON_THE_HOST.format([*HOST.split(), *packed]))
 
