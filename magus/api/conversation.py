@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from typing_extensions import TypeVar
@@ -27,7 +27,7 @@ _MAX_SHOWN = 8  # of the files that were made in earlier turns, the latest
 class Answer(Result, Generic[Parsed]):
     """What it adds to a `Result` is no field, and so no part of its JSON."""
 
-    parsed: Parsed  # the text, as the schema's model
+    parsed: Parsed = cast(Any, None)  # the text, as the schema's model
     _earlier: Sequence[Turn] = ()
     _own: Sequence[Turn] = ()
     _names: Mapping[Attachment, str] = {}
@@ -141,7 +141,7 @@ class Exchange:
         result = replace(result, evidence=evidence, warnings=[*map(unstaged, result.warnings)])
         answer: Answer[Any] = Answer(**vars(result))
         answer._earlier, answer._own = self.earlier, self.turns(result.text, result.artifacts)
-        answer._names, answer.parsed = staged.names, None
+        answer._names = staged.names
         try:
             answer.parsed = self.schema and self.schema.model_validate_json(result.text)
         except ValidationError as cause:

@@ -117,6 +117,7 @@ def test_a_typed_answer_is_its_model_and_keeps_the_json_of_a_result(m, photos):
     assert answer.parsed == Door(**json.loads(answer.text))
     assert isinstance(answer, magus.Result)
     assert json.dumps(asdict(answer)) == json.dumps(answer.to_dict())
+    assert replace(answer, text="").parsed is None
     assert list(answer.to_dict()) == list(magus.Result.__annotations__)
     assert m.ask("What?").parsed is None
 
