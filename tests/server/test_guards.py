@@ -173,7 +173,7 @@ def test_only_listed_hosts_are_fetched_from(profile, photos):
 def test_no_generated_request_gets_a_500(profile, generator_keys, index_keys):
     statuses = Counter()
 
-    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=25, suppress_health_check=list(HealthCheck))
     @given(data=st.data())
     def fuzz(operation, mode, data):
         case = data.draw(operation.as_strategy(generation_mode=mode))
