@@ -74,6 +74,11 @@ def _first_token_page(service: Service, scratch: Path) -> dict[str, Any] | None:
     return races.on_pages(IMAGES.parents[1] / "documents/a4.png", scratch)
 
 
+def _decoding(branches: int, service: Service, _: Path) -> dict[str, Any]:
+    service.close()
+    return races.decoding(PROFILE, branches)
+
+
 def _accuracy(service: Service, scratch: Path) -> dict[str, Any] | None:
     if IMAGES is None:
         return None
@@ -196,8 +201,7 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "first_token_page": _first_token_page,
     **{f"standard_search_{name}": partial(_family, name) for name in ("qwen3-vl-2b", "qwen3.5-2b")},
     "algorithm_1": lambda service, tmp: races.algorithm_1(service, _photos(7, tmp)),
-    "decode_1": lambda service, _: races.decoding(service, 1),
-    "decode_8": lambda service, _: races.decoding(service, 8),
+    **{f"decode_{branches}": partial(_decoding, branches) for branches in (1, 8)},
     "quoting": lambda service, scratch: quoting.measure(service, PROFILE, _photos(3, scratch)),
     "pool_scaling": lambda service, _: pool_scaling.measure(
         Checkpoint.open(PROFILE.model.name), service.placement, service.cache

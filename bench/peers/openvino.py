@@ -20,10 +20,11 @@ from bench.peers.trials import Call, Entrant, Rounds, Settings
 
 _FOLDER = Path(__file__).parents[2] / "build/openvino"
 _ENV = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}  # or each import reports to a server
+_WHOLE_ROW = 2**64 - 1
 
 
 def entrant() -> Entrant:
-    """In f32, activations are rounded to 8 bits in groups of `activation_group`, unless it is 0."""
+    """Dynamic quantisation rounds activations to 8 bits, in groups of `activation_group`."""
     defaults = {"precision": "f32", "activation_group": 32, "kv_type": "u8"}
     return Entrant(
         OpenVino,
@@ -31,10 +32,16 @@ def entrant() -> Entrant:
         | {"tower_precision": "f32", "tower_activation_group": 32, "tower_weights": "int8"},
         [
             {"tower_activation_group": 128},
+            {"tower_activation_group": _WHOLE_ROW},
             {"tower_precision": "bf16"},
             {"tower_precision": "bf16", "tower_weights": "unquantised"},
         ],
-        [{"activation_group": 64}, {"precision": "bf16"}, {"kv_type": "f16"}],
+        [
+            {"activation_group": 64},
+            {"activation_group": _WHOLE_ROW},
+            {"precision": "bf16"},
+            {"kv_type": "f16"},
+        ],
     )
 
 

@@ -117,7 +117,7 @@ class Model:
 
     @cached_property
     def _tower(self) -> ov.InferRequest:
-        """For one whole tile, so that its shapes and positions are constants and its mask is."""
+        """For one whole tile, so that shapes, positions and mask are constants."""
         model = self._read(self._settings["tower_weights"], "vision_embeddings")
         tile_px, patch_px = (self._config["vision_config"][k] for k in ("image_size", "patch_size"))
         side = tile_px // patch_px

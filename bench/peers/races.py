@@ -21,6 +21,7 @@ from bench.standard_search import Recorded, Side
 from magus.benchmark.hardware import bandwidth_gb_s
 from magus.benchmark.samples import fresh_picture
 from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS
+from magus.profile import Profile
 from magus.profiles import load_profile
 from magus.service import Service
 from magus_runtime.llm.local import LocalModel
@@ -112,11 +113,16 @@ def algorithm_1(service: Service, photos: Sequence[Path]) -> dict[str, Any]:
     return standard_search.measure(service, {"transformers": literally}, fresh)
 
 
-def decoding(service: Service, branches: int) -> dict[str, Any]:
-    """Tokens a second over all the branches, which share a prefix that is not timed."""
+def decoding(profile: Profile, branches: int) -> dict[str, Any]:
+    """Tokens a second over all the branches, which share a prefix that is not timed.
+
+    Speculation is off: a reply that echoed the filler would measure drafts, and not steps.
+    """
+    runtime = profile.runtime.replaced({"speculative_decoding": False})
+    plain = profile.model_copy(update={"runtime": runtime})
     entrants, absent = _entrants(has_batches=False)
     runs = defaultdict(list)
-    with ExitStack() as stack:
+    with closing(Service(plain)) as service, ExitStack() as stack:
         peers = {}
         for name, entrant in entrants.items():
             entrant.fit_to_decoding(branches)
