@@ -102,8 +102,9 @@ class Service:
         limits = self.placement.device, profile.runtime.memory_gib
         budget, self._memory = MemoryBudget.of(*limits), DeviceMemory.of(*limits)
         self._model_pool = self._resources.enter_context(closing(ModelPool(budget)))
-        self._whisper = Whisper(profile.hearing.speech, self._model_pool, self.placement.device)
-        self._clap = Clap(profile.hearing.sound, self._model_pool, self.placement.device)
+        device, is_native = self.placement.device, self.placement.backend == "native"
+        self._whisper = Whisper(profile.hearing.speech, self._model_pool, device, is_native)
+        self._clap = Clap(profile.hearing.sound, self._model_pool, device)
 
     @property
     def indexer(self) -> Indexer:

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from magus_engines.utils.pretrained import loading
+from magus_engines.utils.pretrained import explained, loading
 from magus_engines.utils.tf32 import without_tf32
 from magus_engines.utils.thread_isolation import own_default_dtype
 from magus_runtime.auxiliary.model_pool import MemoryNeed, ModelPool
 
 
 class AudioModel(ABC):
-    """Always runs in torch and in fp32: these models are small."""
+    """Runs in torch and in fp32, unless a subclass has a runner of its own."""
 
     model_class: ClassVar[str]
     setting: ClassVar[str]
@@ -35,21 +35,28 @@ class AudioModel(ABC):
 
     def save(self, folder: Path) -> None:
         processor = self._processor
-        with self._loaded() as model:
-            model.save_pretrained(folder)
+        self._module().save_pretrained(folder)
         processor.save_pretrained(folder)
 
     @contextmanager
     def _loaded(self) -> Iterator[Any]:
         def load(_: ExitStack) -> Any:
-            with loading(self.name, self.setting), own_default_dtype():
-                model = self._class.from_pretrained(self.name, dtype=torch.float32)
-                if self._device.type == "cuda":
-                    without_tf32(model)
-                return model.to(self._device)
+            module = self._module()
+            with explained(self.name, self.setting), torch.inference_mode():
+                return self._runner(module)
 
         with self._model_pool.use(self._need, load) as model, torch.inference_mode():
             yield model
+
+    def _module(self) -> Any:
+        with loading(self.name, self.setting), own_default_dtype():
+            module = self._class.from_pretrained(self.name, dtype=torch.float32)
+            if self._device.type == "cuda":
+                without_tf32(module)
+            return module.to(self._device)
+
+    def _runner(self, module: Any) -> Any:
+        return module
 
     @cached_property
     def _class(self) -> Any:

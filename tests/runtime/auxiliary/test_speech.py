@@ -10,6 +10,7 @@ import torch
 from magus import InputError, open_media
 from magus.agents.replies import words_of
 from magus.pipeline.sidecars import subtitles_beside
+from magus_kernels.native import instruction_sets
 from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.speech import vad
 from magus_runtime.auxiliary.speech.transcription import transcribe
@@ -42,7 +43,7 @@ def sentences(shared_data):
 @pytest.fixture(scope="module")
 def whisper():
     with closing(ModelPool(MemoryBudget.of(CPU, None))) as model_pool:
-        yield Whisper("openai/whisper-tiny", model_pool, CPU)
+        yield Whisper("openai/whisper-tiny", model_pool, CPU, is_native=bool(instruction_sets()))
 
 
 def heard_in(whisper, *tracks, language=None):
@@ -95,11 +96,11 @@ def test_soft_and_late_sentences_are_heard_at_their_times(whisper, sentences):
 
 
 def test_a_skipped_voice_is_tried_again_and_then_named(whisper, monkeypatch):
-    def decode(model, features, language, window, prompt):
+    def cues(segments, window):
         start_s = window.start_s
-        return {Cue(start_s, start_s + 3, f"from {start_s:g}"): {}} if start_s < 110 else {}
+        return {Cue(start_s, start_s + 3, f"from {start_s:g}"): None} if start_s < 110 else {}
 
-    monkeypatch.setattr(whisper, "_decode", decode)
+    monkeypatch.setattr(whisper, "_cues", cues)
     spans = [(0, 3 * RATE_HZ), (4 * RATE_HZ, 7 * RATE_HZ)]
     again = whisper.hear(SpeechWindow(100, hiss(7), spans))
     assert ([cue.text for cue in again.cues], again.unclear_s) == (["from 100", "from 104"], [])
