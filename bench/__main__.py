@@ -6,6 +6,8 @@ judging and long video are not measured. MAGUS_QUESTIONS may name the output of
 `bench.coco_questions`, for `accuracy_wide` and `search_gain_wide`, and MAGUS_RECEIPTS a clone of
 zzzDavid/ICDAR-2019-SROIE, for `receipts`. The races take in llama.cpp if it is installed, and
 OpenVINO if MAGUS_OPENVINO names the Python of its environment; see `bench/peers/`.
+`transcription` needs espeak-ng, and MAGUS_FASTER_WHISPER naming the Python of an environment
+that has what `peers/faster_whisper.py` lists.
 """
 
 import json
@@ -35,6 +37,7 @@ from bench import (
     report,
     sample_picture,
     search_gain,
+    transcription,
 )
 from bench.host import loading, steps, towers
 from bench.long_video import answers, indexing, open_questions, videos
@@ -203,6 +206,7 @@ BENCHMARKS: dict[str, Callable[[Service, Path], dict[str, Any] | None]] = {
     "algorithm_1": lambda service, tmp: races.algorithm_1(service, _photos(7, tmp)),
     **{f"decode_{branches}": partial(_decoding, branches) for branches in (1, 8)},
     "quoting": lambda service, scratch: quoting.measure(service, PROFILE, _photos(3, scratch)),
+    "transcription": lambda service, scratch: transcription.measure(service, IMAGES, scratch),
     "pool_scaling": lambda service, _: pool_scaling.measure(
         Checkpoint.open(PROFILE.model.name), service.placement, service.cache
     ),

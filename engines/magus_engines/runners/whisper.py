@@ -69,17 +69,13 @@ class NativeWhisper:
         for convolution in self._convolutions:
             x = F.gelu(convolution(x))
         (states,) = self._encoder((x.T + self._state_positions).contiguous()[None])
-        num_states = config.max_source_positions
-        num_slots, num_heads = (
-            num_states + config.max_target_positions,
-            config.decoder_attention_heads,
-        )
+        num_states, num_heads = config.max_source_positions, config.decoder_attention_heads
+        num_slots = num_states + config.max_target_positions
         shape = config.decoder_layers, 2, num_slots, num_heads, config.d_model // num_heads
         pool = torch.from_numpy(np.empty(shape, np.float32))  # numpy asks for huge pages
         for layer, project in zip(pool, self._cross_kv, strict=True):
-            layer[:, :num_states] = (
-                project(states[0]).unflatten(1, (2, num_heads, -1)).transpose(0, 1)
-            )
+            kv = project(states[0]).unflatten(1, (2, num_heads, -1))
+            layer[:, :num_states] = kv.transpose(0, 1)
         return pool.flatten(0, 1)
 
     def decoder(self, encoded: Tensor, states: slice = slice(None)) -> Extend:
