@@ -71,7 +71,7 @@ def measure(service: Service, images: Path | None, scratch: Path) -> dict[str, A
     return {
         "model": whisper.name,
         "runs_on": whisper.backend,
-        "recording": {"seconds": open_media(path).duration_s, "words": len(said)},
+        "words": len(said),
         "median_s": median_s,
         "speedup": median_s["faster_whisper"] / median_s["magus"],
         "runs": runs,

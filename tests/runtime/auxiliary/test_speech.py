@@ -13,6 +13,7 @@ from magus.pipeline.sidecars import subtitles_beside
 from magus_kernels.native import instruction_sets
 from magus_runtime.auxiliary.model_pool import ModelPool
 from magus_runtime.auxiliary.speech import vad
+from magus_runtime.auxiliary.speech.decoding import GreedyDecoder
 from magus_runtime.auxiliary.speech.transcription import transcribe
 from magus_runtime.auxiliary.speech.vad import RATE_HZ, SpeechWindow
 from magus_runtime.auxiliary.speech.whisper import Heard, Whisper, language_code
@@ -159,6 +160,20 @@ def test_a_second_language_in_one_window_is_heard_in_its_own(whisper, sentences,
         cues, _ = heard_in(whisper, np.concatenate([first, hiss(1), second]))
         heard = set(words_of(" ".join(cue.text for cue in cues)))
         assert all(len(words & heard) > 0.6 * len(words) for words in (said, alone))
+
+
+def test_an_unsure_guess_at_a_voices_language_does_not_cut_its_window(whisper, monkeypatch):
+    def first_logits(decoder, features, states=slice(None)):
+        logits, is_second_voice = torch.zeros(51_865), bool(states.start)
+        language, log_odds = ("fi", 4.5) if is_second_voice else ("en", 20)
+        logits[decoder.language_tokens[language]] = log_odds
+        return logits
+
+    heard = []
+    monkeypatch.setattr(GreedyDecoder, "first_logits", first_logits)
+    monkeypatch.setattr(whisper, "_cues", lambda _, part: heard.append(len(part.samples)) or {})
+    whisper.hear(SpeechWindow(0, hiss(7), [(0, 3 * RATE_HZ), (4 * RATE_HZ, 7 * RATE_HZ)]))
+    assert heard[0] == 7 * RATE_HZ
 
 
 def test_tracks_that_differ_by_a_word_are_both_kept():

@@ -33,7 +33,7 @@ class GreedyDecoder:
     """Keeps the encoding of the last spectrogram, since its language is asked before its words."""
 
     def __init__(self, runner: WhisperRunner) -> None:
-        self._runner, config = runner, runner.generation_config
+        self.runner, config = runner, runner.generation_config
         self._config, self._first_time = config, config.no_timestamps_token_id + 1
         self._never = torch.tensor([*(config.suppress_tokens or ()), config.no_timestamps_token_id])
         languages = getattr(config, "lang_to_id", {})  # none if the model knows only English
@@ -84,8 +84,8 @@ class GreedyDecoder:
         if not (self._last and torch.equal(self._last[0], features)):
             check_cancelled()
             self._last = None  # or two would be in memory
-            self._last = features, self._runner.encode(features)
-        return self._runner.decoder(self._last[1], states)
+            self._last = features, self.runner.encode(features)
+        return self.runner.decoder(self._last[1], states)
 
     def _generate(self, extend: Extend, opening: list[int]) -> tuple[list[int], list[float]]:
         """The tokens, and the log-probability of each among those that were allowed."""

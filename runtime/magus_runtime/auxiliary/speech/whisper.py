@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import compress, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ _MAX_NO_SPEECH = 0.05  # where the detector has found no voice
 _MAX_COMPRESSION = 2.4  # of a text that is no loop, by Whisper's paper
 _SAME_LANGUAGE_LOG_ODDS = 2.0  # a few words alone are easily taken for another language
 _OTHER_LANGUAGE = 0.05  # two voices that give each other's language less are heard apart
+_SURE_LANGUAGE = 0.7  # a guess from a voice's states that is less sure is often wrong
 _SAMPLES_PER_STATE = RATE_HZ // STATES_PER_S
 _MIN_SHARED_S = 0.5  # less is the margin around a voice
 _MIN_MISSED = 2 * RATE_HZ  # of a voice that cues cover in part; they end that far off
@@ -144,12 +145,14 @@ class Whisper(AudioModel):
             return [window]
         features = self._features(window)
         own = (slice(a // _SAMPLES_PER_STATE, b // _SAMPLES_PER_STATE) for a, b in spans)
-        odds = (decoder.first_logits(features, states)[tokens].softmax(dim=0) for states in own)
-        cuts = [
-            start
-            for (start, _), (one, other) in zip(spans[1:], pairwise(odds), strict=True)
-            if one[other.argmax()] * other[one.argmax()] < _OTHER_LANGUAGE**2
-        ]
+        odds = [decoder.first_logits(features, states)[tokens].softmax(dim=0) for states in own]
+        if any(starmap(_are_apart, pairwise(odds))):  # a needless cut costs words their context
+            aside = GreedyDecoder(decoder.runner)  # so that the window stays encoded
+            for at, span in enumerate(spans):
+                if odds[at].max() < _SURE_LANGUAGE:
+                    alone = aside.first_logits(self._features(window.cut(*span)))
+                    odds[at] = alone[tokens].softmax(dim=0)
+        cuts = compress((start for start, _ in spans[1:]), starmap(_are_apart, pairwise(odds)))
         return [window.cut(a, b) for a, b in pairwise([0, *cuts, len(window.samples)])]
 
     def _cues(self, segments: Iterable[Segment], window: SpeechWindow) -> dict[Cue, Segment]:
@@ -189,6 +192,10 @@ def _first_token(
     if last_language:
         log_odds[tokens[last_language]] += _SAME_LANGUAGE_LOG_ODDS
     return no_speech, list(tokens)[log_odds[list(tokens.values())].argmax()]
+
+
+def _are_apart(odds: Tensor, others: Tensor) -> bool:
+    return bool(odds[others.argmax()] * others[odds.argmax()] < _OTHER_LANGUAGE**2)
 
 
 def _compression_ratio(text: str) -> float:
