@@ -34,9 +34,9 @@ from magus_runtime.auxiliary.speech.vad import RATE_HZ
 from magus_runtime.auxiliary.speech.whisper import Whisper
 from magus_runtime.media.clips import Samples
 
-_LENGTH_S, _RUNS, _LINES_PER_TURN = 600, 3, 12
+_LENGTH_S, _RUNS, _LINES_PER_TURN = 600, 2, 12
 _VOICES = "en-us", "en-gb", "en-us+f3"
-_TRIED = Settings(8, 1, True), Settings(32, 1, True), Settings(8, 1, False), Settings(0, 1, False)
+_TRIED = Settings(8, 1, True), Settings(32, 1, True), Settings(0, 1, False)
 
 
 def measure(service: Service, images: Path | None, scratch: Path) -> dict[str, Any] | None:
