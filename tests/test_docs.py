@@ -26,8 +26,10 @@ PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("doc
 _OF_THE_SOURCE = ["architecture.md", "extending.md"]
 _WITHOUT_EXAMPLES = {*_OF_THE_SOURCE, "CHANGELOG.md", "formats.md", "inputs.md", "search.md"}
 _WITHOUT_EXAMPLES |= {"http.md"}  # its one example needs a Ray cluster
-# They take minutes, a GPU or another program. Most have a test or a step in CI of their own.
-_NOT_RUN = re.compile(r"pip|make|docker|vllm|bench/gpu_check|.*--replicas|magus doctor --check")
+# They take minutes, a GPU, a person or another program. Most have a test or a step in CI.
+_NOT_RUN = re.compile(
+    r"pip|make|docker|vllm|bench/gpu_check|.*--replicas|magus (doctor --check|chat|mcp)"
+)
 _BRIEFLY = {"bench": ["--requests", "1", "--tokens", "2"]}
 
 

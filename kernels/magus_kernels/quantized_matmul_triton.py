@@ -262,7 +262,7 @@ def _multiply_in_tiles(
         tile_outputs, tile_rows = _BLOCK_OUTPUTS, _BLOCK_ROWS
         # With 4 warps Hopper takes wgmma, which reads codes to unpack two bytes at a time.
         num_warps = 2 if x_scales is None else 4
-        # The splits depend on the layer alone, so a row's result does not depend on the batch.
+        # The splits depend on the layer alone, so in this branch a row ignores its neighbours.
         wanted_splits = max(1, _PROGRAMS_WANTED // triton.cdiv(outputs, tile_outputs))
         blocks_per_split = triton.cdiv(blocks, wanted_splits)
         blocks_per_split = max(blocks_per_split, min(blocks, _MIN_BLOCKS_PER_SPLIT))

@@ -84,6 +84,8 @@ def _switches(arm: Variant, workload: str) -> Iterator[tuple[str, str, dict[str,
         yield "media first", "search", {"prompt_order": "role_first"}
     if workload == "long-video":
         yield "retrieval", "long_video", {"full_scan": True}
+    if workload in ("long-video", "generation"):  # the others force their lengths, without drafts
+        yield "speculative decoding", "runtime", {"speculative_decoding": False}
     yield "batching", "runtime", {"batching": False}
     yield "chunked prefill", "runtime", {"step_tokens": arm.profile.runtime.kv_pool_tokens}
     for name, key in _gpu_switches(arm, workload):

@@ -58,6 +58,7 @@ def folder(tmp_path):
 def assistant_of(profile, index_keys, monkeypatch):
     colour_sense.teach_retrieval(monkeypatch)
     monkeypatch.setattr("magus_runtime.auxiliary.embedding.Embedder.log_odds", _log_odds)
+    monkeypatch.setattr("magus.mcp.progress._GAP_S", 0)  # a tiny model indexes within one gap
     made = []
 
     def make(*folders, **changes):
