@@ -51,10 +51,22 @@ struct Group {
   const std::int32_t* depths;  // (slots + rows); with none, the keys are one sequence
 };
 
+// One layer's keys, or its values. A lone query streams through them if a head's slots are
+// adjacent.
+struct KvPool {
+  float* data;
+  int num_heads, head_size;
+  std::ptrdiff_t slot_stride, head_stride;
+
+  float* at(int slot, int head) const { return data + slot * slot_stride + head * head_stride; }
+};
+
 // Where one layer's attention reads and writes.
 struct AttentionLayer {
   Heads heads;
-  Matrix queries, kv, pool_keys, pool_values, out;
+  Matrix queries, kv;
+  KvPool pool_keys, pool_values;
+  Matrix out;
 
   float* query_of(int row, int head) const { return queries[row] + head * heads.query_stride(); }
   float* result_of(int row, int head) const { return out[row] + head * heads.size; }
@@ -65,9 +77,11 @@ struct AttentionLayer {
   }
 
   void keep(int row, int slot) const {
-    if (slot < 0) return;
-    std::copy_n(kv[row], heads.kv_width(), pool_keys[slot]);
-    std::copy_n(kv[row] + heads.kv_width(), heads.kv_width(), pool_values[slot]);
+    for (int i = 0; slot >= 0 && i < heads.num_kv; ++i) {
+      const float* key = kv[row] + i * heads.size;
+      std::copy_n(key, heads.size, pool_keys.at(slot, i));
+      std::copy_n(key + heads.kv_width(), heads.size, pool_values.at(slot, i));
+    }
   }
 
   void gate(int row) const {
@@ -307,9 +321,10 @@ class QueryTile {
   std::pair<const float*, const float*> locate(const AttentionLayer& layer, int i,
                                                int kv_head) const {
     const Key& key = keys_[std::min<std::size_t>(i, keys_.size() - 1)];
-    const int at = kv_head * layer.heads.size;
-    if (key.is_cached) return {layer.pool_keys[key.index] + at, layer.pool_values[key.index] + at};
-    const float* fresh = layer.kv[key.index] + at;
+    if (key.is_cached) {
+      return {layer.pool_keys.at(key.index, kv_head), layer.pool_values.at(key.index, kv_head)};
+    }
+    const float* fresh = layer.kv[key.index] + kv_head * layer.heads.size;
     return {fresh, fresh + layer.heads.kv_width()};
   }
 

@@ -127,8 +127,13 @@ py::ssize_t add_kv(StackInputs& inputs, KvArrays& arrays) {
   auto& [banks, new_slots] = arrays;
   const py::ssize_t capacity = banks.empty() ? INT32_MAX : banks[0].shape(1);
   for (Pool& bank : banks) {
-    require(bank.shape(0) % 2 == 0, "pools");
-    add_layers(inputs.pool, bank, capacity);
+    require(bank.ndim() == 4 && bank.shape(0) % 2 == 0 && bank.shape(1) == capacity, "pools");
+    const auto stride = [&](int axis) { return bank.strides(axis) / bank.itemsize(); };
+    require(stride(3) == 1, "pools");
+    for (py::ssize_t layer = 0; layer < bank.shape(0); ++layer) {
+      inputs.pool.push_back({bank.mutable_data() + layer * stride(0), int(bank.shape(2)),
+                             int(bank.shape(3)), stride(1), stride(2)});
+    }
   }
   require_shape(new_slots, {inputs.rows}, "new_slots");
   inputs.new_slots = indices(new_slots, -1, capacity, "new_slots").data();

@@ -37,7 +37,7 @@ struct StackInputs {
   std::span<const std::int32_t> wanted;    // the rows of the outputs, ascending
   std::vector<std::vector<Group>> groups;  // for each kind of mask
   std::vector<Rope> ropes;
-  std::vector<Matrix> pool;       // keys, then values, for each KV layer
+  std::vector<KvPool> pool;       // keys, then values, for each KV layer
   const std::int32_t* new_slots;  // (rows), negative to keep nothing
   std::span<const Chunk> chunks;
   std::vector<Matrix> conv, recurrent;  // for each recurrent layer
@@ -269,7 +269,8 @@ class Stack {
       require(in.ropes.empty() || (rope < in.ropes.size() && 2 * in.ropes[rope].size <= heads.size),
               "ropes");
       require(in.pool.empty() || (kv_layer < in.pool.size() / 2 &&
-                                  in.pool[2 * kv_layer].stride == heads.kv_width()),
+                                  in.pool[2 * kv_layer].num_heads == heads.num_kv &&
+                                  in.pool[2 * kv_layer].head_size == heads.size),
               "pool");
     }
     require(in.conv.size() == state_sizes_.size(), "states");

@@ -44,6 +44,10 @@ class NativeDecoder(DecoderEngine):
         layers = load_graph(native_decoder_spec(weights), cache, resources)
         assert isinstance(layers, NativeDecoderLayers)
         super().__init__(weights, pool_tokens, num_states)
+        # The same shape, with a head's slots adjacent: a lone branch then reads them as a stream.
+        self.kv_banks = [
+            bank.view(bank.transpose(1, 2).shape).transpose(1, 2) for bank in self.kv_banks
+        ]
         self._layers, self._grouper = layers, Grouper(pool_tokens, self.config.masks)
 
     @torch.inference_mode()
