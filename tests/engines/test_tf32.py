@@ -50,7 +50,7 @@ def test_the_reference_for_a_vae_engine_is_not_computed_on_the_card(
 
     monkeypatch.setattr("magus_engines.diffusion.components.load_graph", export)
     placement, devices = Placement("tensorrt", torch.device("cuda"), "bf16"), []
-    cache, repository = EngineCache(2**30, tmp_path), Repository(generators["image"])
+    cache, repository = EngineCache(2**30, tmp_path), Repository(str(generators["image"]))
     components = Components(repository, "image.name", placement, cache, ExitStack(), placement)
     components.graph("VAE decoder", "vae", decode, {"latents": (1, 4, 4, 4)}, ["pixels"])
     assert devices == ["cpu"]

@@ -23,7 +23,7 @@ from magus_engines.placement import Placement
 from magus_engines.runners.fused.runner import FusedDecoder
 from magus_engines.storage.cache import EngineCache
 from magus_runtime.llm.local import LocalModel, ModelOptions
-from magus_runtime.llm.messages import ChatTokenizer, Message, Prompt
+from magus_runtime.llm.messages import Message, Prompt
 from magus_runtime.media.clips import Video
 from tests.engines.models.test_qwen2_5_omni import FORCED, FP32, frames, picture
 from tests.helpers import videos
@@ -135,15 +135,15 @@ def test_fused_under_cuda_graphs_it_matches_transformers(folders, wanted, fast_c
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
 def test_a_video_file_is_shown_with_the_times_of_its_frames(folders, profile, tmp_path, name):
-    path, encode, texts = tmp_path / "clip.mp4", ChatTokenizer.encode, []
+    path, encode, texts = tmp_path / "clip.mp4", LocalModel.encode, []
     videos.write(path, videos.scenes(("red", 8)))
 
-    def encode_and_keep(tokenizer, prompt):
-        texts.append(tokenizer.decode((encoded := encode(tokenizer, prompt)).tokens))
+    def encode_and_keep(model, prompt):
+        texts.append(model.tokenizer.decode((encoded := encode(model, prompt)).tokens))
         return encoded
 
     with (
-        patch.object(ChatTokenizer, "encode", encode_and_keep),
+        patch.object(LocalModel, "encode", encode_and_keep),
         Magus(profile(name=folders(name), video_frames=4)) as magus,
     ):
         assert magus.ask("Is there a dog?", [path], threshold=0).text in ("yes", "no")
