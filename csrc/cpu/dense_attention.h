@@ -144,7 +144,8 @@ class DenseHead {
       const int key_words = ceil_div(count, kPerWord);
       Floats decays[Vectors], shares[Vectors];
       for (int v = 0; v < Vectors; ++v) {
-        for (int k = count; k < key_words * kPerWord; ++k) scores[k][v] = splat(-INFINITY);
+        // Not infinite, since a lane with no query has a step of zero.
+        for (int k = count; k < key_words * kPerWord; ++k) scores[k][v] = splat(kHidden);
         Floats peak = splat(kHidden);
         for (int k = 0; k < count; ++k) peak = max(peak, scores[k][v]);
         peak *= steps[v];
