@@ -33,18 +33,18 @@ def measure(name: str, photos: Sequence[Path], scratch: Path) -> dict[str, Any]:
 
     with closing(Service(load_profile(pools, model=folder))) as service:
         _, calls = standard_search.search(service, trial)
-        peer, trial_s = standard_search.fastest_reference(service, trial, calls, _DTYPES)
+        peer, dtype_trial = standard_search.fastest_reference(service, trial, calls, _DTYPES)
         sides = {"transformers": partial(standard_search.replay, peer, service)}
-        race = standard_search.measure(service, sides, fresh)
+        with closing(peer):
+            race = standard_search.measure(service, sides, fresh)
         figures = race | {
             "model": f"random weights at the shapes of {name}",
             "runs_on": str(service.placement),
-            "transformers": {"dtype": str(peer.model.dtype), "trial_s": trial_s},
+            "transformers": dtype_trial,
         }
         sizes_bytes = service.fit.sizes_bytes
         room = _POOL_TOKENS - 2 * service.profile.model.image_tokens
         long_question = _SENTENCE * (room // service.model().count_tokens(_SENTENCE)) + QUESTION
-    del peer, sides
 
     flags = "-i", trial, "--profile", pools, "--model", folder, "--task=answer"
     peaks_gib = {

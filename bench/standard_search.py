@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from bench.peers.isolation import Isolated
 from bench.reference import Reference
 from bench.report import seconds
 from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS, QUESTION, WORKLOADS
@@ -64,11 +66,21 @@ class Peer(Protocol):
     def generate(self, inputs: dict[str, Tensor], max_tokens: int, exact: bool) -> list[int]: ...
 
 
-def replay(peer: Peer, service: Service, photo: Path, calls: list[Recorded]) -> None:
+def replay(
+    peer: Peer | Isolated[Reference], service: Service, photo: Path, calls: list[Recorded]
+) -> None:
     """The peer reads and preprocesses the photo only once, and is handed the prompts' tokens."""
+    encoded = [(service.model().encode(prompt).tokens, generates) for prompt, generates in calls]
+    if isinstance(peer, Isolated):
+        peer.run(_make_calls, photo, encoded)
+    else:
+        _make_calls(peer, photo, encoded)
+
+
+def _make_calls(peer: Peer, photo: Path, calls: list[tuple[Sequence[int], bool]]) -> None:
     pixels = peer.photo_inputs(photo)
-    for prompt, generates in calls:
-        inputs = pixels | {"input_ids": torch.tensor([service.model().encode(prompt).tokens])}
+    for tokens, generates in calls:
+        inputs = pixels | {"input_ids": torch.tensor([tokens])}
         if generates:
             peer.generate(inputs, ADVICE_TOKENS, exact=True)
         else:
@@ -87,18 +99,23 @@ def fastest_reference(
     calls: list[Recorded],
     dtypes: Sequence[str] = _DTYPES,
     tiles_per_side: int = 1,
-) -> tuple[Reference, dict[str, float]]:
-    """Transformers in the dtype that is fastest on a third of the calls, and each trial's time."""
-    name, first_call_s, trial_s = service.profile.model.name, {}, {}
+) -> tuple[Isolated[Reference], dict[str, Any]]:
+    """Transformers in the dtype that is fastest on a third of the calls, and the trial."""
+
+    def start(dtype: str) -> Isolated[Reference]:
+        name = service.profile.model.name
+        return Isolated(Reference, name, getattr(torch, dtype), tiles_per_side)
+
+    first_call_s, trial_s = {}, {}
     for dtype in dtypes:
-        peer = Reference(name, getattr(torch, dtype), tiles_per_side)
-        first_call_s[dtype] = seconds(replay, peer, service, photo, calls[:1])
-        # A type that is this far behind has lost already, and could take many minutes more.
-        if first_call_s[dtype] < 2 * min(first_call_s.values()):
-            trial_s[dtype] = seconds(replay, peer, service, photo, [*calls[:2], *calls[4:5]])
-    best = getattr(torch, min(trial_s, key=lambda dtype: trial_s[dtype]))
+        with closing(start(dtype)) as peer:
+            first_call_s[dtype] = seconds(replay, peer, service, photo, calls[:1])
+            # A type that is this far behind has lost already, and could take many minutes more.
+            if first_call_s[dtype] < 2 * min(first_call_s.values()):
+                trial_s[dtype] = seconds(replay, peer, service, photo, [*calls[:2], *calls[4:5]])
+    best = min(trial_s, key=lambda dtype: trial_s[dtype])
     trial_s |= {f"{dtype}, first call": time_s for dtype, time_s in first_call_s.items()}
-    return Reference(name, best, tiles_per_side), trial_s
+    return start(best), {"dtype": best, "trial_s": trial_s}
 
 
 def measure(

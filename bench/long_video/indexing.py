@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from functools import partial
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import AutoImageProcessor, AutoModel
 
 from bench import footprint, report
 from bench.library_scale import find_seen
+from bench.peers.isolation import Isolated
 from magus.benchmark.local import forget_indexes
 from magus.service import Service
 from magus_engines.models.clip_config import ClipCheckpoint
@@ -21,29 +23,34 @@ from magus_runtime.index.prefetch import prefetched
 from magus_runtime.index.store import IndexStore
 
 _PEER_FRAMES_PER_S = 2
-_PEER_SETTINGS = [(dtype, size) for dtype in (torch.float32, torch.bfloat16) for size in (1, 8, 32)]
+_DTYPES, _BATCH_SIZES = (torch.float32, torch.bfloat16), (1, 8, 32)
 _QUERY = "a tractor working in a field"
+
+
+class _Transformers:
+    def __init__(self, folder: Path) -> None:
+        self._processor = AutoImageProcessor.from_pretrained(folder)
+        self._models = {dtype: AutoModel.from_pretrained(folder, dtype=dtype) for dtype in _DTYPES}
+
+    @torch.inference_mode()
+    def index(self, video: Path, dtype: torch.dtype, batch_size: int, limit: int | None) -> None:
+        with closing(prefetched(islice(_frames(video), limit), 2 * batch_size)) as frames:
+            while batch := list(islice(frames, batch_size)):
+                pixels = self._processor(images=batch, return_tensors="pt")["pixel_values"]
+                self._models[dtype].get_image_features(pixel_values=pixels.to(dtype))
 
 
 def speed(service: Service, video: Path) -> dict[str, Any]:
     """Both sides have their models loaded, and the peer its fastest dtype and batch."""
     folder = ClipCheckpoint.open(service.profile.long_video.retrieval).folder
-    processor = AutoImageProcessor.from_pretrained(folder)
-    models = {dtype: AutoModel.from_pretrained(folder, dtype=dtype) for dtype, _ in _PEER_SETTINGS}
-
-    @torch.inference_mode()
-    def peer(dtype: torch.dtype, batch_size: int, limit: int | None = None) -> None:
-        with closing(prefetched(islice(_frames(video), limit), 2 * batch_size)) as frames:
-            while batch := list(islice(frames, batch_size)):
-                pixels = processor(images=batch, return_tensors="pt")["pixel_values"]
-                models[dtype].get_image_features(pixel_values=pixels.to(dtype))
-
-    best = min(_PEER_SETTINGS, key=lambda settings: report.seconds(peer, *settings, limit=64))
-    find_seen(service, _QUERY, video, top=1)
-    ours_s, theirs_s = [], []
-    for _ in range(3):
-        ours_s.append(_index_s(service, video))
-        theirs_s.append(report.seconds(peer, *best))
+    with closing(Isolated(_Transformers, folder)) as peer:
+        peer_s = partial(report.seconds, peer.run, _Transformers.index, video)
+        best = min(product(_DTYPES, _BATCH_SIZES), key=lambda settings: peer_s(*settings, 64))
+        find_seen(service, _QUERY, video, top=1)
+        ours_s, theirs_s = [], []
+        for _ in range(3):
+            ours_s.append(_index_s(service, video))
+            theirs_s.append(peer_s(*best, None))
     finds_s = [report.seconds(find_seen, service, _QUERY, video, 5) for _ in range(5)]
     return {
         "magus_s": ours_s,

@@ -6,6 +6,7 @@
 import ctypes
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import llama_cpp as llama
@@ -14,6 +15,7 @@ import torch
 from llama_cpp import mtmd_cpp as mtmd
 
 from bench.peers.gguf_files import weights
+from bench.peers.isolation import IsolatedPeer
 from bench.peers.trials import Call, Entrant, Rounds, Settings
 from bench.report import seconds
 
@@ -24,7 +26,7 @@ _MAX_CALLS = 32
 def entrant(has_batches: bool) -> Entrant:
     defaults = {"flash_attention": True, "kv_type": "F16", "repack": True, "batched": True}
     return Entrant(
-        LlamaCpp,
+        partial(IsolatedPeer, LlamaCpp),
         defaults | {"tower_flash_attention": True, "tower_type": "BF16"},
         [{"tower_flash_attention": False}, {"tower_type": "Q8_0"}, {"tower_type": "F16"}],
         [

@@ -71,26 +71,26 @@ def on_photos(
     trial, *fresh = photos
     _, calls = standard_search.search(service, trial, workload)
     entrants, absent = _entrants(has_batches=len(calls) > 1)
-    reference, dtype_trial_s = standard_search.fastest_reference(
+    reference, dtype_trial = standard_search.fastest_reference(
         service, trial, calls, tiles_per_side=tiles_per_side
     )
     sides: dict[str, Side] = {"transformers": partial(standard_search.replay, reference, service)}
     figures: dict[str, Any] = {
-        "transformers": {"dtype": str(reference.model.dtype), "trial_s": dtype_trial_s},
+        "transformers": dtype_trial,
         "tiles": len(tiles.cut(trial, tiles_per_side)),
         "absent_peers": absent,
     }
-    with ExitStack() as stack:
+    with closing(reference), ExitStack() as stack:
         peers = {}
         for name, entrant in entrants.items():
             entrant.fit_to(rounds(calls), figures["tiles"])
             peers[name] = stack.enter_context(closing(entrant.start(entrant.settings)))
             sides[name] = partial(run, peers[name])
         figures |= standard_search.measure(service, sides, fresh, workload)
-    return figures | {
-        name: _described(entrants[name], peer) | {"computed_tokens": peer.computed_tokens}
-        for name, peer in peers.items()
-    }
+        return figures | {
+            name: _described(entrants[name], peer) | {"computed_tokens": peer.computed_tokens}
+            for name, peer in peers.items()
+        }
 
 
 def on_pages(page: Path, scratch: Path, runs: int = _RUNS) -> dict[str, Any]:
@@ -110,7 +110,8 @@ def algorithm_1(service: Service, photos: Sequence[Path]) -> dict[str, Any]:
     def literally(photo: Path, calls: list[Recorded]) -> None:
         standard_search.replay(peer, service, photo, standard_search.literal_algorithm_1(calls))
 
-    return standard_search.measure(service, {"transformers": literally}, fresh)
+    with closing(peer):
+        return standard_search.measure(service, {"transformers": literally}, fresh)
 
 
 def decoding(profile: Profile, branches: int) -> dict[str, Any]:
@@ -133,11 +134,11 @@ def decoding(profile: Profile, branches: int) -> dict[str, Any]:
             runs["read_gb_s"].append(bandwidth_gb_s(service.placement.device))
             for name, peer in peers.items():
                 runs[name].append(trials.decode_rate(peer, branches))
-    return {
-        "median": {name: median(rates) for name, rates in runs.items()},
-        "runs": runs,
-        "absent_peers": absent,
-    } | {name: _described(entrants[name], peer) for name, peer in peers.items()}
+        return {
+            "median": {name: median(rates) for name, rates in runs.items()},
+            "runs": runs,
+            "absent_peers": absent,
+        } | {name: _described(entrants[name], peer) for name, peer in peers.items()}
 
 
 async def decode_rate(model: LocalModel, branches: int, run: int) -> float:

@@ -20,8 +20,12 @@ Settings = Mapping[str, Any]
 
 
 class Peer(Protocol):
-    version: str
-    computed_tokens: int  # that the last answer put through the decoder, generated ones too
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def computed_tokens(self) -> int:
+        """That the last answer put through the decoder, generated ones too."""
 
     def encode(self, tiles: np.ndarray) -> np.ndarray:
         """An embedding for each image token."""
