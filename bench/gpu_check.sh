@@ -49,7 +49,7 @@ pack() {
   rm -rf "$WHEELS"
   # A later pillow-heif is three times the size, and a host may limit what is sent to it.
   download "$WHEELS" pydantic ftfy &&
-    download "$WHEELS" --no-deps av cachetools diffusers importlib-metadata llguidance loky &&
+    download "$WHEELS" --no-deps 'av<19' cachetools diffusers importlib-metadata llguidance loky &&
     download "$WHEELS" --no-deps pillow-heif==1.1.1 platformdirs webencodings &&
     download "$WHEELS" --no-deps compressed-tensors loguru num2words # for the tests
 }

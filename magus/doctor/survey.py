@@ -159,6 +159,10 @@ def _models(profile: Profile) -> dict[str, tuple[str, Callable[[], Placement]]]:
     def listener() -> Placement:
         return Placement("torch", resolve(model.precision).device, "fp32")
 
+    def transcriber() -> Placement:
+        main = resolve(model.precision)
+        return main if main.backend == "native" else listener()
+
     def generator(recipe: Recipe) -> Placement:
         return place(recipe, model.backend, str(resolve(model.precision).device))
 
@@ -166,7 +170,7 @@ def _models(profile: Profile) -> dict[str, tuple[str, Callable[[], Placement]]]:
     return {
         "model": (model.name, partial(resolve, model.precision)),
         "retrieval": (video.retrieval, partial(resolve, video.precision)),
-        "speech": (hearing.speech, listener),
+        "speech": (hearing.speech, transcriber),
         "sound": (hearing.sound, listener),
         **{recipe.modality: (recipe.name, partial(generator, recipe)) for recipe in recipes},
     }

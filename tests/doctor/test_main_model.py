@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import huggingface_hub
 import pytest
@@ -9,6 +10,8 @@ import transformers
 
 from magus.doctor.meta_model import size_from_config
 from magus.fitting import outline, size_of
+from magus.profiles import load_profile
+from magus.service import Service
 from tests.helpers.real_configs import CONFIGS, save_config
 from tests.helpers.tiny_gemma import save_gemma
 from tests.helpers.tiny_qwen import save_qwen
@@ -146,3 +149,12 @@ def test_only_a_hub_model_is_ever_not_downloaded_yet(run_magus, tiny_qwen2, tmp_
     bare = save_config(tmp_path / "bare", "Qwen/Qwen3.5-2B")
     assert "(a folder without weights)" in said_of(bare, "--model", bare)
     assert "(not downloaded yet)" in said_of("our/other")
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch", "onnx"])
+def test_whisper_is_reported_where_it_runs(run_magus, tmp_path, backend):
+    (profile := tmp_path / "mine.toml").write_text(f'model.backend = "{backend}"')
+    out = run_magus("doctor", "--profile", profile)[1]
+    row = next(line for line in out.splitlines() if line.startswith("speech "))
+    with closing(Service(load_profile(profile))) as service:
+        assert row.endswith(service.indexer.whisper.backend)
