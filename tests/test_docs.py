@@ -9,6 +9,7 @@ import textwrap
 from contextlib import ExitStack
 from pathlib import Path
 
+import mcp  # noqa: F401  # its client keeps the stderr of its import, and under capsys that is no file
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
