@@ -72,7 +72,7 @@ class NativeWhisper:
         num_states, num_heads = config.max_source_positions, config.decoder_attention_heads
         num_slots = num_states + config.max_target_positions
         shape = config.decoder_layers, 2, num_heads, num_slots, config.d_model // num_heads
-        # numpy asks for huge pages. With a head's slots adjacent, a step reads them twice as fast.
+        # numpy asks for huge pages. With a head's slots adjacent, a step reads them as a stream.
         pool = torch.from_numpy(np.empty(shape, np.float32)).transpose(2, 3)
         for layer, project in zip(pool, self._cross_kv, strict=True):
             kv = project(states[0]).unflatten(1, (2, num_heads, -1))
