@@ -55,16 +55,11 @@ BoundLinear make_linear(Array<float> gains, Array<float> block_mixer, Array<std:
                         Array<float> scales, Array<float> bias, int in_features, int norm,
                         float norm_eps, std::tuple<float, float, bool> activation) {
   const int width = ceil_div(in_features, kLineBytes) * kLineBytes, num_panels = codes.shape(0);
-  const Linear linear{in_features,
-                      width,
+  const Linear linear{{in_features, width, gains.data(), block_mixer.data(), Norm(norm), norm_eps},
                       num_panels,
-                      gains.data(),
-                      block_mixer.data(),
                       codes.data(),
                       scales.data(),
                       bias.data(),
-                      Norm(norm),
-                      norm_eps,
                       std::make_from_tuple<Activation>(activation)};
   const int num_blocks = width / linear.hadamard_size();
   require_shape(gains, {width}, "gains");
@@ -228,6 +223,7 @@ std::pair<Indices, Array<float>> pick_tokens(const Array<float>& logits, const I
 
 PYBIND11_MODULE(MAGUS_MODULE, m) {
   using namespace magus::cpu;
+  m.attr("has_wide_sums") = kHasWideSums;
   m.def("pick_tokens", &pick_tokens);
   py::class_<BoundLinear>(m, "Linear", py::module_local())
       .def(py::init(&make_linear), "gains"_a, "block_mixer"_a, "codes"_a, "scales"_a, "bias"_a,

@@ -5,8 +5,6 @@
 // for each query and block of keys. The lanes of a vector are queries.
 #pragma once
 
-#include <bit>
-#include <numeric>
 #include <span>
 #include <vector>
 
@@ -26,58 +24,31 @@ class DenseHead {
   }
 
   void pack(const AttentionLayer& layer, std::span<const std::int32_t> rows, int kv_head) {
-    rows_ = rows, size_ = layer.heads.size, width_ = ceil_div(size_, kAtOnce) * kAtOnce;
-    const int room = ceil_div(rows.size(), kAtOnce) * kAtOnce;
-    const auto key = [&](int k) { return layer.kv[rows[k]] + kv_head * size_; };
-    const auto value = [&](int k) { return key(k) + layer.heads.kv_width(); };
-
-    keys_.assign(room * width_, 0), key_steps_.assign(room, 0), key_starts_.assign(room, 0);
-    const std::vector<float> key_means = means(key);
-    std::vector<float> centred(size_);
-    for (int k = 0; k < std::ssize(rows); ++k) {
-      std::transform(key(k), key(k) + size_, key_means.data(), centred.data(), std::minus());
-      Code* codes = &keys_[k * width_];
-      key_steps_[k] = round_row(centred.data(), codes, 0);
-      key_starts_[k] = -kZero * std::reduce(codes, codes + size_, 0);
-    }
-
-    value_means_ = means(value), value_steps_.assign(size_, kLeastPeak);
-    const float* mean = value_means_.data();
-    float *steps = value_steps_.data(), *inverses = centred.data();
-    for (int k = 0; k < std::ssize(rows); ++k) {
-      const float* x = value(k);
-      for (int d = 0; d < size_; ++d) steps[d] = std::max(steps[d], std::abs(x[d] - mean[d]));
-    }
-    for (int d = 0; d < size_; ++d) inverses[d] = 1 / (steps[d] /= kMaxCode);
-    values_.assign(room / kPerWord * width_, 0);
-    for (int k = 0, size = size_; k < std::ssize(rows); ++k) {
-      const float* x = value(k);
-      std::uint32_t* words = &values_[k / kPerWord * width_];
-      for (int d = 0; d < size; ++d) {
-        const std::make_unsigned_t<Code> code = rounded((x[d] - mean[d]) * inverses[d]);
-        words[d] |= std::uint32_t(code) << k % kPerWord * kCodeBits;
-      }
-    }
+    rows_ = rows, size_ = layer.heads.size, width_ = ceil_div(size_, kLanes) * kLanes;
+    const auto key = [&](int k) { return layer.kv[row_at(k)] + kv_head * size_; };
+    pack_keys(key);
+    pack_values([&](int k) { return key(k) + layer.heads.kv_width(); });
   }
 
   void attend(const AttentionLayer& layer, int head, int tile) const {
-    const int first = tile * kTileQueries, num_keys = rows_.size();
-    const auto rows = rows_.subspan(first, std::min(kTileQueries, num_keys - first));
-    rows.size() <= kLanes ? attend<1>(layer, head, rows) : attend<kVectors>(layer, head, rows);
+    const int first = tile * kTileQueries;
+    std::ssize(rows_) - first <= kLanes ? attend<1>(layer, head, first)
+                                        : attend<kVectors>(layer, head, first);
   }
 
  private:
   // Without VNNI a product of bytes would saturate, so the same integers are held in 16 bits.
-  using Code = std::conditional_t<kHasWideSums, std::int8_t, std::int16_t>;
-  static constexpr int kCodeBits = 8 * sizeof(Code), kPerWord = 32 / kCodeBits;
+  static constexpr int kCodeBits = kHasWideSums ? 8 : 16, kPerWord = 32 / kCodeBits;
   static constexpr int kMaxCode = 127, kZero = 128;  // of a query, whose codes are unsigned
   static constexpr int kAtOnce = kRegisters / 4;     // keys, or channels
-  static constexpr int kBlockKeys = 64;
+  static constexpr int kBlockKeys = 64, kRowsAhead = 8;
   static constexpr float kLogMaxWeight = 7.99f;  // in base 2, so that it rounds to a byte
   static constexpr float kLeastPeak = 1e-20f, kHidden = -1e30f;
   static constexpr float kRounder = 3 << 22;  // a sum with this has the integer in its last bits
 
-  static int rounded(float x) { return std::bit_cast<int>(x + kRounder); }
+  // Past the end, the last one stands in.
+  int row_at(int i) const { return rows_[std::min<std::size_t>(i, rows_.size() - 1)]; }
+  int num_words() const { return ceil_div(size_, 4) * 4 / kPerWord; }  // of a query or a key
 
   // 2^x within 0.2%, rounded to an integer.
   static Ints weight(Floats x) {
@@ -87,87 +58,152 @@ class DenseHead {
     return nearest(Floats(Ints(power) + (Ints(whole) << 23)));
   }
 
+  template <class Code>
+  [[gnu::always_inline]] static Ints word_of(Code code) {
+    Ints word = code(0);
+    MAGUS_UNROLL for (int i = 1; i < kPerWord; ++i) word |= code(i) << i * kCodeBits;
+    return word;
+  }
+
+  static Ints code_of(Floats x, int zero = 0) {
+    return nearest(x + float(zero)) & ((1 << kCodeBits) - 1);
+  }
+
+  // This is the first to read the rows, which lie too far apart for the processor to foresee.
   template <class Row>
   std::vector<float> means(Row row) const {
-    std::vector<float> sums(size_);
-    for (int k = 0; k < std::ssize(rows_); ++k) combine(sums.data(), row(k), size_, std::plus());
-    rescale(sums.data(), size_, 1.0f / rows_.size());
+    std::vector<float> sums(width_);
+    for (int k = 0; k < std::ssize(rows_); ++k) {
+      const float *x = row(k), *ahead = row(k + kRowsAhead);
+      for (int d = 0; d < size_; d += kLanes) {
+        __builtin_prefetch(ahead + d);
+        store(&sums[d], load<Floats>(&sums[d]) + load_some(x + d, size_ - d));
+      }
+    }
+    rescale(sums.data(), width_, 1.0f / rows_.size());
     return sums;
   }
 
-  // Returns the step.
-  float round_row(const float* x, Code* codes, int zero) const {
-    const int size = size_;
-    float peak = kLeastPeak;
-#pragma omp simd reduction(max : peak)
-    for (int d = 0; d < size; ++d) peak = std::max(peak, std::abs(x[d]));
-    const float inverse = kMaxCode / peak;
-    for (int d = 0; d < size; ++d) codes[d] = Code(rounded(x[d] * inverse + zero));
+  // Lane i of `words(j)` gets word j of `row(first + i)`, less `mean(d)`. Returns the steps.
+  template <class Row, class Mean, class Words>
+  Floats round_rows(Row row, int first, Mean mean, int zero, Words words) const {
+    thread_local std::vector<Floats> scratch;
+    scratch.resize(std::max<std::size_t>(scratch.size(), width_));
+    Floats *channels = scratch.data(), peak = splat(kLeastPeak);
+    const float* rows[kLanes];
+    for (int i = 0; i < kLanes; ++i) rows[i] = row(first + i);
+    for (int d = 0; d < size_; d += 4) {  // a stack's rows are padded, so this reads no further
+      const auto columns = load_columns(rows, d);
+      MAGUS_UNROLL for (int j = 0; j < 4; ++j) {
+        channels[d + j] = d + j < size_ ? columns[j] - mean(d + j) : Floats{};
+        peak = max(peak, abs(channels[d + j]));
+      }
+    }
+    const Floats inverse = kMaxCode / peak;
+    for (int j = 0; j < num_words(); ++j, channels += kPerWord) {
+      words(j) = word_of([&](int i) { return code_of(channels[i] * inverse, zero); });
+    }
     return peak / kMaxCode;
   }
 
-  template <int Vectors>
-  void attend(const AttentionLayer& layer, int head, std::span<const std::int32_t> rows) const {
-    const int num_words = width_ / kPerWord, num_keys = rows_.size();
-    thread_local std::vector<Floats> scratch;
-    thread_local std::vector<Code> codes;
-    scratch.assign((width_ + num_words) * Vectors, Floats{}), codes.assign(width_, 0);
-    const auto attended = reinterpret_cast<Floats(*)[Vectors]>(scratch.data());
-    const auto queries = attended + width_;  // their bits are codes
-    Floats steps[Vectors] = {}, peaks[Vectors], totals[Vectors] = {};
-    for (int i = 0; i < std::ssize(rows); ++i) {
-      const float step = round_row(layer.query_of(rows[i], head), codes.data(), kZero);
-      steps[i / kLanes][i % kLanes] = step * layer.heads.scale_for_exp2();
-      for (int j = 0; j < num_words; ++j) {
-        std::memcpy(reinterpret_cast<float*>(queries[j]) + i, &codes[j * kPerWord], sizeof(float));
+  template <class Row>
+  void pack_keys(Row key) {
+    const int num_vectors = ceil_div(rows_.size(), kLanes);
+    keys_.resize(num_vectors * num_words());
+    key_steps_.resize(num_vectors), key_starts_.resize(num_vectors);
+    const std::vector<float> centre = means(key);
+    const Bytes zeros = Bytes(word_of([](int) { return Ints{} + kZero; }));
+    for (int v = 0; v < num_vectors; ++v) {
+      Ints *words = &keys_[v * num_words()], sums{};
+      key_steps_[v] = round_rows(
+          key, v * kLanes, [&](int d) { return centre[d]; }, 0,
+          [&](int j) -> Ints& { return words[j]; });
+      for (int j = 0; j < num_words(); ++j) sums = add_exact_dot(sums, zeros, Bytes(words[j]));
+      key_starts_[v] = -sums;
+    }
+  }
+
+  template <class Row>
+  void pack_values(Row value) {
+    const int key_words = ceil_div(rows_.size(), kPerWord);
+    value_means_ = means(value), value_steps_.resize(width_);
+    values_.resize(width_ / kLanes * key_words);
+    for (int d = 0; d < size_; d += kLanes) {
+      const Floats mean = load<Floats>(&value_means_[d]);
+      const auto centred = [&](int k) { return load_some(value(k) + d, size_ - d) - mean; };
+      Floats peak = splat(kLeastPeak);
+      for (int k = 0; k < std::ssize(rows_); ++k) peak = max(peak, abs(centred(k)));
+      store(&value_steps_[d], peak / kMaxCode);
+      const Floats inverse = kMaxCode / peak;
+      for (int j = 0; j < key_words; ++j) {
+        values_[d / kLanes * key_words + j] =
+            word_of([&](int i) { return code_of(centred(j * kPerWord + i) * inverse); });
       }
     }
+  }
 
-    std::fill_n(peaks, Vectors, splat(kHidden));
-    for (int first = 0; first < num_keys; first += kBlockKeys) {
+  template <int Vectors>
+  void attend(const AttentionLayer& layer, int head, int first_query) const {
+    const int num_keys = rows_.size(), key_words = ceil_div(num_keys, kPerWord);
+    thread_local std::vector<Floats> scratch;
+    scratch.assign((width_ + num_words()) * Vectors, Floats{});
+    const auto attended = reinterpret_cast<Floats(*)[Vectors]>(scratch.data());
+    const auto queries = reinterpret_cast<Ints(*)[Vectors]>(attended + width_);
+    const auto query = [&](int i) { return layer.query_of(row_at(i), head); };
+    Floats steps[Vectors], peaks[Vectors], totals[Vectors] = {};
+    for (int v = 0; v < Vectors; ++v) {
+      steps[v] = layer.heads.scale_for_exp2() * round_rows(
+                                                    query, first_query + v * kLanes,
+                                                    [](int) { return 0.0f; }, kZero,
+                                                    [&](int j) -> Ints& { return queries[j][v]; });
+      peaks[v] = splat(kHidden);
+    }
+
+    for (int first = 0, fetched = 0; first < num_keys; first += kBlockKeys) {
       const int count = std::min(kBlockKeys, num_keys - first);
-      Floats scores[kBlockKeys][Vectors], weights[kBlockKeys / kPerWord][Vectors];
+      Floats scores[kBlockKeys][Vectors], block_peaks[Vectors];
+      std::fill_n(block_peaks, Vectors, splat(kHidden));
       for (int k = 0; k < count; k += kAtOnce) {
+        for (const int end = std::min(fetched + 2, kTileQueries); fetched < end; ++fetched) {
+          const int row = row_at(first_query + fetched);
+          prefetch(layer.result_of(row, head)),
+              prefetch(query(first_query + kTileQueries + fetched));
+        }
+        const int vector = (first + k) / kLanes, lane = k % kLanes;
         Ints sums[kAtOnce * Vectors];
         MAGUS_UNROLL for (int i = 0; i < kAtOnce * Vectors; ++i) {
-          sums[i] = Ints(splat_word(&key_starts_[first + k + i / Vectors]));
+          sums[i] = Ints(splat_word(words_of(key_starts_[vector]) + lane + i / Vectors));
         }
-        const Code* keys = &keys_[(first + k) * width_];
-        add_dots(sums, num_words, queries,
-                 [&](int i, int j) { return keys + i * width_ + j * kPerWord; });
+        add_dots(sums, num_words(), queries, words_of(keys_[vector * num_words()]) + lane);
         MAGUS_UNROLL for (int i = 0; i < kAtOnce * Vectors; ++i) {
-          const int key = k + i / Vectors;
-          scores[key][i % Vectors] = as_floats(sums[i]) * key_steps_[first + key];
+          const Floats step = Floats(splat_word(words_of(key_steps_[vector]) + lane + i / Vectors));
+          const Floats score = scores[k + i / Vectors][i % Vectors] = as_floats(sums[i]) * step;
+          block_peaks[i % Vectors] = max(block_peaks[i % Vectors], score);
         }
       }
 
-      const int key_words = ceil_div(count, kPerWord);
+      const int num_weights = ceil_div(count, kPerWord);
+      const Bytes ones = Bytes(word_of([](int) { return Ints{} + 1; }));
+      Ints weights[kBlockKeys / kPerWord][Vectors];
       Floats decays[Vectors], shares[Vectors];
       for (int v = 0; v < Vectors; ++v) {
-        // Not infinite, since a lane with no query has a step of zero.
-        for (int k = count; k < key_words * kPerWord; ++k) scores[k][v] = splat(kHidden);
-        Floats peak = splat(kHidden);
-        for (int k = 0; k < count; ++k) peak = max(peak, scores[k][v]);
-        peak *= steps[v];
+        const Floats peak = block_peaks[v] * steps[v], shift = kLogMaxWeight - peak;
+        for (int k = count; k < num_weights * kPerWord; ++k) scores[k][v] = splat(kHidden);
         Ints total{};
-        for (int j = 0; j < key_words; ++j) {
-          Ints word{};
-          MAGUS_UNROLL for (int i = 0; i < kPerWord; ++i) {
-            const Ints code =
-                weight(fma(scores[j * kPerWord + i][v], steps[v], kLogMaxWeight - peak));
-            word |= code << i * kCodeBits, total += code;
-          }
-          weights[j][v] = Floats(word);
+        for (int j = 0; j < num_weights; ++j) {
+          weights[j][v] = word_of(
+              [&](int i) { return weight(fma(scores[j * kPerWord + i][v], steps[v], shift)); });
+          total = add_exact_dot(total, Bytes(weights[j][v]), ones);
         }
         const Floats highest = max(peaks[v], peak);
         decays[v] = exp2(peaks[v] - highest), shares[v] = exp2(peak - highest);
         peaks[v] = highest, totals[v] = totals[v] * decays[v] + as_floats(total) * shares[v];
       }
 
-      for (int d = 0; d < width_; d += kAtOnce) {
+      for (int d = 0; d < size_; d += kAtOnce) {
         Ints sums[kAtOnce * Vectors] = {};
-        const std::uint32_t* values = &values_[first / kPerWord * width_ + d];
-        add_dots(sums, key_words, weights, [&](int i, int j) { return values + j * width_ + i; });
+        const Ints& values = values_[d / kLanes * key_words + first / kPerWord];
+        add_dots(sums, num_weights, weights, words_of(values) + d % kLanes);
         MAGUS_UNROLL for (int i = 0; i < kAtOnce * Vectors; ++i) {
           Floats& out = attended[d + i / Vectors][i % Vectors];
           out = fma(as_floats(sums[i]), shares[i % Vectors], out * decays[i % Vectors]);
@@ -175,36 +211,54 @@ class DenseHead {
       }
     }
 
-    for (int v = 0; v < Vectors; ++v) totals[v] = 1 / totals[v];
-    for (int d = 0; d < size_; ++d) {
-      for (int v = 0; v < Vectors; ++v) {
-        attended[d][v] = attended[d][v] * totals[v] * value_steps_[d] + value_means_[d];
+    for (int v = 0; v < Vectors; ++v) {
+      const int first = first_query + v * kLanes, count = std::min(kLanes, num_keys - first);
+      const Floats inverses = 1 / totals[v];
+      for (int d = 0; d < size_; d += kLanes) {
+        const float* channels[kLanes];
+        for (int j = 0; j < kLanes; ++j)
+          channels[j] = reinterpret_cast<float*>(&attended[d + j][v]);
+        const Floats step = load<Floats>(&value_steps_[d]), mean = load<Floats>(&value_means_[d]);
+        for (int i = 0; i < count; i += 4) {
+          const auto results = load_columns(channels, i);
+          MAGUS_UNROLL for (int j = 0; j < 4; ++j) {
+            if (i + j >= count) break;
+            store_some(layer.result_of(rows_[first + i + j], head) + d, size_ - d,
+                       fma(results[j] * inverses[i + j], step, mean));
+          }
+        }
       }
-    }
-    for (int i = 0; i < std::ssize(rows); ++i) {
-      float* out = layer.result_of(rows[i], head);
-      for (int d = 0; d < size_; ++d) out[d] = attended[d][i / kLanes][i % kLanes];
     }
   }
 
-  // Row i of `sums` gains, over all j, the dot products of lanes[j] with the word at word(i, j).
-  template <int Vectors, class Word>
-  [[gnu::always_inline]] static void add_dots(Ints* sums, int depth, Floats (*lanes)[Vectors],
-                                              Word word) {
-    for (int j = 0; j < depth; ++j) {
+  void prefetch(const float* head) const {
+    for (int d = 0; d < size_; d += kLineBytes / sizeof(float)) __builtin_prefetch(head + d, 0, 2);
+  }
+
+  template <class Vector>
+  static const std::int32_t* words_of(const Vector& x) {
+    return reinterpret_cast<const std::int32_t*>(&x);
+  }
+
+  // Row i of `sums` gains, over all j, the dot products of lanes[j] with words[j * kLanes + i].
+  template <int Vectors>
+  [[gnu::always_inline]] static void add_dots(Ints* sums, int depth, const Ints (*lanes)[Vectors],
+                                              const std::int32_t* words) {
+    for (int j = 0; j < depth; ++j, words += kLanes) {
       MAGUS_UNROLL for (int i = 0; i < kAtOnce * Vectors; ++i) {
         sums[i] =
-            add_exact_dot(sums[i], Bytes(lanes[j][i % Vectors]), splat_word(word(i / Vectors, j)));
+            add_exact_dot(sums[i], Bytes(lanes[j][i % Vectors]), splat_word(words + i / Vectors));
       }
     }
   }
 
   std::span<const std::int32_t> rows_;
-  int size_ = 0, width_ = 0;              // of a head, and that padded
-  std::vector<Code> keys_;                // (keys, width)
-  std::vector<std::uint32_t> values_;     // (keys / kPerWord, width)
-  std::vector<std::int32_t> key_starts_;  // of a key's sums: they undo the queries' zero
-  std::vector<float> key_steps_, value_steps_, value_means_;
+  int size_ = 0, width_ = 0;      // of a head, and that in whole vectors
+  std::vector<Ints> keys_;        // (keys / kLanes, words), with a key in each lane
+  std::vector<Ints> key_starts_;  // of a key's sums: they undo the queries' zero
+  std::vector<Floats> key_steps_;
+  std::vector<Ints> values_;  // (width / kLanes, keys / kPerWord), with a channel in each lane
+  std::vector<float> value_steps_, value_means_;
 };
 
 }  // namespace magus::cpu

@@ -1,12 +1,9 @@
 // An 8-bit product, fused with the norm before it and the activation or residual after it.
-// magus_kernels/native.py packs its weights, explains the rotation, and has its twin.
+// magus_kernels/native.py packs its weights, and has its twin.
 #pragma once
 
-#include <bit>
-#include <cmath>
-#include <vector>
-
 #include "elementwise.h"
+#include "rounding.h"
 #include "simd.h"
 #include "team.h"
 
@@ -14,9 +11,6 @@ namespace magus::cpu {
 
 constexpr int kPanelColumns = 32;  // outputs whose weights lie together
 constexpr int kPanelVectors = kPanelColumns / kLanes;
-constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // as many as leave the sums in registers
-constexpr int kRunChannels = 32;                      // whose products are summed in 16 bits
-constexpr float kMaxInputLength = 158;                // see "Sums of 16 bits" in native.py
 
 struct Matrix {
   float* data;
@@ -24,32 +18,6 @@ struct Matrix {
 
   float* operator[](int row) const { return data + row * stride; }
 };
-
-// Room for a product's rounded input. A tile's rows are interleaved by runs, so that one pointer
-// reaches them all.
-class Rounded {
- public:
-  struct Run {
-    std::int8_t codes[kTileRows][kRunChannels];
-    std::int32_t starts[kTileRows];  // of its sums: they undo the 128 that makes weights unsigned
-  };
-
-  void resize(int rows, int width) {
-    runs_per_row_ = width / kRunChannels;
-    runs_.resize(ceil_div(rows, kTileRows) * runs_per_row_);
-    scales.resize(rows);
-  }
-
-  Run* runs_of(int row) { return &runs_[row / kTileRows * runs_per_row_]; }
-
-  std::vector<float> scales;
-
- private:
-  std::vector<Run> runs_;
-  std::size_t runs_per_row_ = 0;
-};
-
-enum class Norm { kNone, kRms, kLayer };
 
 // x * sigmoid(slope * x + cubic * x^3), which is SiLU and each form of GELU.
 struct Activation {
@@ -59,22 +27,17 @@ struct Activation {
   Floats operator()(Floats x) const { return times_sigmoid(x, x * (slope + cubic * x * x)); }
 };
 
-struct Linear {
-  int in_features, width, num_panels;  // `width` is the inputs, padded to whole cache lines
-  const float* gains;                  // (width)
-  const float* block_mixer;            // (blocks, blocks), with the scale of both transforms
-  const std::uint8_t* codes;           // (panels, width / 4, kPanelColumns, 4)
-  const float *scales, *bias;          // (panels * kPanelColumns)
-  Norm norm;
-  float norm_eps;
+struct Linear : Rounding {
+  int num_panels;
+  const std::uint8_t* codes;   // (panels, width / 4, kPanelColumns, 4)
+  const float *scales, *bias;  // (panels * kPanelColumns)
   Activation activation;
 
-  int hadamard_size() const { return 1 << std::countr_zero(unsigned(width)); }
   int out_width() const { return num_panels * kPanelColumns / (activation.is_gated ? 2 : 1); }
 
   // `out` gets the product, or with `adds` gains it. It must have room for `out_width()` columns.
   void run(Team& team, int rows, Matrix in, Rounded& rounded, Matrix out, bool adds = false) const {
-    team.for_each(rows, [&](int row) { round_row(in[row], rounded, row); });
+    team.for_each(rows, [&](int row) { round_row(in[row], in[row + 1], rounded, row); });
 
     // A core reads memory fastest in several streams, so a few rows take panels from far apart.
     const int streams = std::min(kMaxStreams, kOnePassRows / std::max(rows, 1));
@@ -113,6 +76,8 @@ struct Linear {
   static constexpr int kPrefetchBytes = 4096;
   static constexpr int kMaxStreams = 3, kStreamPrefetchBytes = 1024;
 
+  using Panel = std::array<Floats, kPanelVectors>;
+
   struct Tile {
     Rounded& in;
     int first_row, rows_left, panel;
@@ -125,113 +90,6 @@ struct Linear {
 
   const std::uint8_t* panel_at(int panel) const {
     return codes + std::ptrdiff_t(panel) * width * kPanelColumns;
-  }
-
-  void round_row(const float* in, Rounded& rounded, int row) const {
-    const int count = width / kLanes;
-    thread_local std::vector<Floats> scratch;
-    scratch.resize(std::max<std::size_t>(scratch.size(), 2 * count));
-    Floats *x = scratch.data(), *mixed = x + count;
-    std::fill(x + in_features / kLanes, x + count, Floats{});
-    std::memcpy(x, in, in_features * sizeof(float));
-
-    const float inverse_deviation = center(x);
-    for (int i = 0; i < count; ++i) x[i] *= load<Floats>(gains + i * kLanes);
-    rotate(x, mixed);
-
-    const float scale = step_of(mixed);
-    rounded.scales[row] = scale * inverse_deviation;
-
-    using Codes = std::int8_t __attribute__((vector_size(kLanes)));
-    Rounded::Run* runs = rounded.runs_of(row);
-    const int own = row % kTileRows;
-    for (int run = 0, total = 0; run < width / kRunChannels; ++run) {
-      Ints sums{};
-      for (int i = 0; i < kRunChannels; i += kLanes, ++mixed) {
-        // NaN gets a code in range, so that no sum overflows. It lives on in the scale.
-        const Ints codes = nearest(max(*mixed * (1 / scale), splat(-127)));
-        store(runs[run].codes[own] + i, __builtin_convertvector(codes, Codes));
-        sums += codes;
-      }
-      const Ints starts = nearest(-128 * sum_by_half(as_floats(sums)));
-      if constexpr (kHasWideSums) {
-        runs->starts[own] = total += starts[0] + starts[2];
-      } else {
-        runs[run].starts[own] = (starts[0] & 0xFFFF) | starts[2] << 16;
-      }
-    }
-  }
-
-  // Lanes 0 and 2 get the sums over the channels that go into each half of a 32-bit sum.
-  static Floats sum_by_half(Floats x) {
-    x += swap_lanes(x, 1);
-    for (int distance = 4; distance < kLanes; distance *= 2) x += swap_lanes(x, distance);
-    return x;
-  }
-
-  // The finest with which no sum of 16 bits can overflow.
-  float step_of(const Floats* x) const {
-    Floats peaks{}, longest{};
-    for (int run = 0; run < width / kRunChannels; ++run) {
-      Floats squares{};
-      for (int i = 0; i < kRunChannels; i += kLanes, ++x) {
-        const Floats pairs = *x + swap_lanes(*x, 1);
-        peaks = max(peaks, max(max(*x, -*x), max(pairs, -pairs)));
-        squares += *x * *x;
-      }
-      longest = max(longest, sum_by_half(squares));
-    }
-    const float for_runs = std::sqrt(max_of_lanes(longest)) / kMaxInputLength;
-    return std::max(max_of_lanes(peaks) / 127, for_runs) + 1e-30f;
-  }
-
-  // Returns what is left of the norm: a factor.
-  float center(Floats* x) const {
-    if (norm == Norm::kNone) return 1;
-    const int count = width / kLanes;
-    Floats sums{}, squares{};
-    if (norm == Norm::kLayer) {
-      for (int i = 0; i < count; ++i) sums += x[i];
-    }
-    const float mean = sum_of_lanes(sums) / in_features;
-    for (int i = 0; i < count; ++i) {
-      x[i] = lane_numbers() + i * kLanes < in_features ? x[i] - mean : Floats{};
-      squares += x[i] * x[i];
-    }
-    return 1 / std::sqrt(sum_of_lanes(squares) / in_features + norm_eps);
-  }
-
-  // A fast Hadamard transform of each block, then a small dense one across the blocks.
-  void rotate(Floats* x, Floats* out) const {
-    const int count = width / kLanes, block = hadamard_size() / kLanes, num_blocks = count / block;
-    for (int i = 0; i < count; ++i) {
-      Floats value = x[i];
-      MAGUS_UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
-        const Floats signs = lane_numbers() & distance ? splat(-1) : splat(1);
-        value = value * signs + swap_lanes(value, distance);
-      }
-      x[i] = value;
-    }
-    for (int distance = 1; distance < block; distance *= 2) {
-      for (int start = 0; start < count; start += 2 * distance) {
-        for (int i = start; i < start + distance; ++i) {
-          const Floats a = x[i], b = x[i + distance];
-          x[i] = a + b, x[i + distance] = a - b;
-        }
-      }
-    }
-    constexpr int kTogether = kLineBytes / kLanes;  // the smallest block
-    for (int to = 0; to < num_blocks; ++to) {
-      for (int i = 0; i < block; i += kTogether) {
-        Floats sums[kTogether] = {};
-        for (int from = 0; from < num_blocks; ++from) {
-          const float weight = block_mixer[to * num_blocks + from];
-          MAGUS_UNROLL for (int j = 0; j < kTogether; ++j) sums[j] +=
-              weight * x[from * block + i + j];
-        }
-        MAGUS_UNROLL for (int j = 0; j < kTogether; ++j) out[to * block + i + j] = sums[j];
-      }
-    }
   }
 
   template <int Rows, int Streams = 1>
@@ -253,10 +111,13 @@ struct Linear {
       const int column = (tile.panel + stream * tile.panels_apart) * kPanelColumns;
       for (int i = column; i < column + kPanelColumns; i += kLineBytes / sizeof(float)) {
         __builtin_prefetch(scales + i), __builtin_prefetch(bias + i);
+        const float* out = tile.out[tile.first_row] + (activation.is_gated ? i / 2 : i);
+        MAGUS_UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(out + r * tile.out.stride);
       }
     }
 
-    Ints totals[Streams * Rows][kPanelVectors] = {};
+    Ints totals[Streams * Rows][kPanelVectors];
+    if constexpr (!kHasWideSums) std::memset(totals, 0, sizeof totals);
     for (int part = 0; part < kPanelVectors; part += kVectors) {
       const std::uint8_t* weights = panel_at(tile.panel) + part * sizeof(Bytes);
       for (const Rounded::Run* run = first; run < end;) {
@@ -280,7 +141,8 @@ struct Linear {
           }
         } while (++run < end && kHasWideSums);
         MAGUS_UNROLL for (int i = 0; i < kSums; ++i) {
-          totals[i / kVectors][part + i % kVectors] += widen(sums[i]);
+          Ints& total = totals[i / kVectors][part + i % kVectors];
+          total = kHasWideSums ? sums[i] : total + widen(sums[i]);
         }
         asm("" : "+m"(totals));  // the registers are for the sums
       }
@@ -292,27 +154,31 @@ struct Linear {
 
   [[gnu::noinline]] void finish(const Tile& tile, int panel, int rows,
                                 Ints (*products)[kPanelVectors]) const {
+    // In locals, since a store might change any member for all that the compiler knows.
     const Activation activate = activation;
-    for (int r = 0; r < rows; ++r) {
-      const int row = tile.first_row + r, column = panel * kPanelColumns;
-      const float row_scale = tile.in.scales[row];
-      Floats y[kPanelVectors];
-      MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const int at = column + v * kLanes;
-        y[v] = as_floats(products[r][v]) * row_scale * load<Floats>(scales + at) +
-               load<Floats>(bias + at);
+    const int column = panel * kPanelColumns;
+    const float* row_scales = &tile.in.scales[tile.first_row];
+    const Matrix out{tile.out[tile.first_row] + (activate.is_gated ? column / 2 : column),
+                     tile.out.stride};
+    const auto own_scales = load<Panel>(scales + column), own_bias = load<Panel>(bias + column);
+    const auto product = [&](int r, int v) {
+      return fma(as_floats(products[r][v]) * row_scales[r], own_scales[v], own_bias[v]);
+    };
+    const auto write = [&](int vectors, auto value) {
+      for (int r = 0; r < rows; ++r) {
+        MAGUS_UNROLL for (int v = 0; v < vectors; ++v) store(out[r] + v * kLanes, value(r, v));
       }
-      float* out = tile.out[row];
-      if (activate.is_gated) {
-        for (int v = 0; v < kPanelVectors / 2; ++v) {
-          store(out + column / 2 + v * kLanes, activate(y[v]) * y[v + kPanelVectors / 2]);
-        }
-        continue;
-      }
-      MAGUS_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        float* to = out + column + v * kLanes;
-        store(to, tile.adds ? y[v] + load<Floats>(to) : activate.slope ? activate(y[v]) : y[v]);
-      }
+    };
+    constexpr int kHalf = kPanelVectors / 2;
+    if (activate.is_gated) {
+      write(kHalf, [&](int r, int v) { return activate(product(r, v)) * product(r, v + kHalf); });
+    } else if (tile.adds) {
+      write(kPanelVectors,
+            [&](int r, int v) { return product(r, v) + load<Floats>(out[r] + v * kLanes); });
+    } else if (activate.slope) {
+      write(kPanelVectors, [&](int r, int v) { return activate(product(r, v)); });
+    } else {
+      write(kPanelVectors, product);
     }
   }
 };

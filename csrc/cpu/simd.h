@@ -72,17 +72,32 @@ inline Ints add_exact_dot(Ints sums, Bytes unsigned_codes, Bytes signed_codes) {
 }
 
 inline Ints lane_numbers() {
-  Ints numbers;
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
-  return numbers;
+#ifdef __AVX512BW__
+  return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#else
+  return Ints{0, 1, 2, 3, 4, 5, 6, 7};
+#endif
 }
 
-// Lane i gets lane i ^ distance.
-inline Floats swap_lanes(Floats x, int distance) {
+// Lane i gets lane i ^ distance, which is a power of two.
+[[gnu::always_inline]] inline Floats swap_lanes(Floats x, int distance) {
+  if (distance == 1) return MAGUS_SIMD(permute_ps)(x, 0xB1);
+  if (distance == 2) return MAGUS_SIMD(permute_ps)(x, 0x4E);
 #ifdef __AVX512BW__
-  return _mm512_permutexvar_ps(Bytes(lane_numbers() ^ distance), x);
+  return distance == 4 ? _mm512_shuffle_f32x4(x, x, 0xB1) : _mm512_shuffle_f32x4(x, x, 0x4E);
 #else
-  return _mm256_permutevar8x32_ps(x, Bytes(lane_numbers() ^ distance));
+  return _mm256_permute2f128_ps(x, x, 1);
+#endif
+}
+
+// Of lanes that each fit a signed byte.
+inline void store_bytes(std::int8_t* to, Ints x) {
+#ifdef __AVX512BW__
+  store(to, _mm512_cvtepi32_epi8(Bytes(x)));
+#else
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(Bytes(x)), _mm256_extracti128_si256(Bytes(x), 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(halves, halves));
 #endif
 }
 
@@ -115,6 +130,7 @@ inline Floats fma(float a, Floats b, Floats c) { return fma(splat(a), b, c); }
 // Both return `b` if it is NaN, so that a broken model stays visible.
 inline Floats max(Floats a, Floats b) { return MAGUS_SIMD(max_ps)(a, b); }
 inline Floats min(Floats a, Floats b) { return MAGUS_SIMD(min_ps)(a, b); }
+inline Floats abs(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 inline Ints nearest(Floats x) { return Ints(MAGUS_SIMD(cvtps_epi32)(x)); }
 inline Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 

@@ -11,7 +11,9 @@ width), and a cosine transform across the blocks.
 Sums of 16 bits. Without VNNI, 16 products of a run of 32 channels are added in 16 bits before they
 are widened. By Cauchy and Schwarz that sum is at most the product of the two sides' lengths, which
 the scales keep to 204 and 160, rounding included. One instruction also saturates on a pair of
-products, so a pair of inputs may not sum to more than 128. Every processor gets the same integers.
+products, so a pair of inputs may not sum to more than 128. The weights are the same on every
+processor. With VNNI, whose sums have 32 bits, the inputs are free of both limits and are rounded
+more finely.
 """
 
 import math
@@ -131,8 +133,11 @@ def linear_torch(x: Tensor, packed: Packed, norm: Norm, eps: float, then: Activa
     if norm != Norm.NONE:
         x = (F.rms_norm if norm == Norm.RMS else F.layer_norm)(x, x.shape[1:], eps=eps)
     x = rotate(F.pad(x, (0, -x.shape[1] % _LINE)) * packed.gains)
-    pairs = (x[:, ::2] + x[:, 1::2]).abs().amax(dim=1)
-    steps = torch.maximum(_steps(x, _MAX_INPUT_LENGTH), pairs / 127)[:, None]
+    if kernels().has_wide_sums:
+        steps = _steps(x, math.inf)[:, None]
+    else:
+        pairs = (x[:, ::2] + x[:, 1::2]).abs().amax(dim=1)
+        steps = torch.maximum(_steps(x, _MAX_INPUT_LENGTH), pairs / 127)[:, None]
     weight = packed.codes.transpose(1, 2).reshape(-1, x.shape[1]).float() - 128
     y = (x / steps).round() @ weight.T * steps * packed.scales + packed.bias
     gated: Tensor | int = 1
