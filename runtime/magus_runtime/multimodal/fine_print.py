@@ -46,15 +46,17 @@ def _runs(grey: NDArray[np.uint8]) -> int:
     cut = grey[: rows * _CELL_PX, : columns * _CELL_PX]
     cells = cut.reshape(rows, _CELL_PX, columns, _CELL_PX).swapaxes(1, 2).reshape(rows, columns, -1)
     is_print = np.ptp(cells, axis=2) >= _MIN_CONTRAST
-    cells = cells[is_print].astype(np.float32)
-    contrast = np.ptp(cells, axis=1, keepdims=True)
-    off_ground = np.abs(cells - np.median(cells, axis=1, keepdims=True)) / contrast
-    ink = (off_ground > 0.4).reshape(-1, _CELL_PX, _CELL_PX)
+    cells = cells[is_print].astype(np.int16)
+    ranked, middle = np.sort(cells), _CELL_PX**2 // 2
+    # Both in half levels, so that a median is whole.
+    contrast = 2 * (ranked[:, -1:] - ranked[:, :1])
+    off_ground = np.abs(2 * cells - ranked[:, middle - 1 : middle + 1].sum(1, np.int16)[:, None])
+    is_ground = off_ground < np.ceil(_GROUND_TOLERANCE * contrast).astype(np.int16)
+    is_print[is_print] = has_ground = is_ground.mean(axis=1) >= _MIN_GROUND  # few of a photo's
+
+    ink = (off_ground[has_ground] > 0.4 * contrast[has_ground]).reshape(-1, _CELL_PX, _CELL_PX)
     crossings = [np.diff(ink, axis=axis).sum(axis=(1, 2)) / _CELL_PX for axis in (1, 2)]
-    is_print[is_print] = (
-        ((off_ground < _GROUND_TOLERANCE).mean(axis=1) >= _MIN_GROUND)
-        & (ink.mean(axis=(1, 2)) >= _MIN_INK)
-        & (np.minimum(*crossings) >= _MIN_CROSSINGS)
-    )
+    has_strokes = np.minimum(*crossings) >= _MIN_CROSSINGS
+    is_print[is_print] = has_strokes & (ink.mean(axis=(1, 2)) >= _MIN_INK)
     runs = (sliding_window_view(is_print, _RUN_CELLS, axis).all(axis=2) for axis in (0, 1))
     return max(int(each.sum()) for each in runs)
