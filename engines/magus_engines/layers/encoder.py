@@ -92,6 +92,14 @@ def encoder(
     return nn.Sequential(*(_Block(w, num_heads, norm_eps, activation, is_causal) for w in layers))
 
 
+def patch_kernel(tower: Weights) -> Tensor:
+    kernel = tower["embeddings.patch_embedding.weight"]
+    if tower.placement.backend != "native":
+        return kernel
+    # The convolution then writes whole rows, as the blocks take them, in half the time.
+    return kernel.contiguous(memory_format=torch.channels_last)
+
+
 def smooth_images(count: int, side_px: int, dtype: torch.dtype) -> Tensor:
     """To trace and check with. Noise is far from all that a tower has learnt."""
     coarse = torch.rand(count, 3, 8, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from magus_engines.layers.encoder import Mlp, encoder, smooth_images
+from magus_engines.layers.encoder import Mlp, encoder, patch_kernel, smooth_images
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import LayerNorm, Weights
 from magus_engines.models.clip_config import ClipCheckpoint, TowerConfig
@@ -51,7 +51,7 @@ class FrameTower(nn.Module):
         )
         self.is_native = weights.placement.backend == "native"
         tower = weights.under("vision_model.")
-        self.patch_weight = nn.Buffer(tower["embeddings.patch_embedding.weight"])
+        self.patch_weight = nn.Buffer(patch_kernel(tower))
         positions = tower["embeddings.position_embedding.weight"]
         if self.is_siglip:
             self.positions = nn.Buffer(positions + tower["embeddings.patch_embedding.bias"])

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from magus_engines.layers.config import require
-from magus_engines.layers.encoder import encoder, smooth_images
+from magus_engines.layers.encoder import encoder, patch_kernel, smooth_images
 from magus_engines.layers.graph_spec import GraphSpec
 from magus_engines.layers.weight_loader import LayerNorm, Weights
 
@@ -49,7 +49,7 @@ class SiglipConfig:
 class Siglip(nn.Module):
     def __init__(self, config: SiglipConfig, tower: Weights) -> None:
         super().__init__()
-        self.patch_weight = nn.Buffer(tower["embeddings.patch_embedding.weight"])
+        self.patch_weight = nn.Buffer(patch_kernel(tower))
         self.patch_bias = nn.Buffer(tower["embeddings.patch_embedding.bias"])
         self.positions = nn.Buffer(tower["embeddings.position_embedding.weight"])
         self.blocks = encoder(tower, config.num_layers, config.num_heads, config.norm_eps)
