@@ -8,19 +8,25 @@ which spreads every channel over all of them: x W' = (x R) (W R)'.
 R is random signs, a Hadamard transform of each block (the largest power of two that divides the
 width), and a cosine transform across the blocks.
 
+Error feedback. A few directions, such as that of the attention sink, recur in all of a decoder's
+inputs, so a weight's rounding error along them is a bias that no sum averages out. Given sample
+inputs, the columns are rounded in stages, and each makes up for the error that those before it
+left on the samples. This is GPTQ with a covariance of low rank.
+
 Sums of 16 bits. Without VNNI, 16 products of a run of 32 channels are added in 16 bits before they
 are widened. By Cauchy and Schwarz that sum is at most the product of the two sides' lengths, which
 the scales keep to 204 and 160, rounding included. One instruction also saturates on a pair of
-products, so a pair of inputs may not sum to more than 128. The weights are the same on every
-processor. With VNNI, whose sums have 32 bits, the inputs are free of both limits and are rounded
-more finely.
+products, so a pair of inputs may not sum to more than 128. Packed weights suit every processor.
+With VNNI, whose sums have 32 bits, the inputs are free of both limits and are rounded more finely.
 """
 
 import math
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import pairwise
 from types import ModuleType
 from typing import NamedTuple
 
@@ -37,7 +43,10 @@ _INSTRUCTION_SETS = {
 _LINE = 64  # inputs are padded to whole cache lines
 _PANEL = 32  # outputs whose weights lie together
 _RUN = 32
-_MAX_WEIGHT_LENGTH, _MAX_INPUT_LENGTH = 202, 158  # rounding 16 numbers adds at most 2
+# Rounding 16 numbers adds at most 2 to their length, and error feedback as much again.
+_MAX_WEIGHT_LENGTH, _MAX_INPUT_LENGTH = 200, 158
+_STAGE_ENDS = 8, 11, 13, 14, 15, 16  # in sixteenths; nothing makes up for the last, so it is short
+_DAMPING = 0.25  # of the covariance's mean diagonal, for the inputs that no sample resembles
 _PACKED_ROWS = 512  # at a time, so that they stay in the cache
 
 
@@ -87,10 +96,16 @@ def kernels() -> ModuleType:
     return import_module(f"magus_kernels._{instruction_sets()[0]}")
 
 
-def pack(weight: Tensor, bias: Tensor, gains: Tensor, is_gated: bool = False) -> Packed:
+def pack(
+    weight: Tensor,
+    bias: Tensor,
+    gains: Tensor,
+    is_gated: bool = False,
+    samples: Tensor | None = None,
+) -> Packed:
     """For the product of `x * gains` with `weight` (outputs, inputs), of any float type.
 
-    Only a few of its rows are in fp32 at a time.
+    Only a few of its rows are in fp32 at a time. `samples` are some rows of `x * gains`.
     """
     padding = -len(gains) % _LINE
     order = _output_order(len(weight), is_gated)
@@ -107,6 +122,10 @@ def pack(weight: Tensor, bias: Tensor, gains: Tensor, is_gated: bool = False) ->
     signs = torch.randint(2, gains.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     balance = balance / balance.median() * signs
 
+    to_codes: Callable[[Tensor], Tensor] = torch.round
+    if samples is not None:
+        to_codes = _rounding_with_feedback(rotate(F.pad(samples * balance, (0, padding))))
+
     width = len(gains) + padding
     codes = torch.empty(len(order) // _PANEL, width // 4, _PANEL, 4, dtype=torch.uint8)
     scales = torch.empty(len(order))
@@ -114,7 +133,7 @@ def pack(weight: Tensor, bias: Tensor, gains: Tensor, is_gated: bool = False) ->
     for rows, steps, panels in zip(*parts, codes.split(_PACKED_ROWS // _PANEL), strict=True):
         mixed = rotate(F.pad(weight[rows].float() / balance, (0, padding)))
         steps.copy_(_steps(mixed, _MAX_WEIGHT_LENGTH))
-        by_output = (mixed / steps[:, None]).round() + 128
+        by_output = to_codes(mixed / steps[:, None]) + 128
         panels.copy_(by_output.view(-1, _PANEL, width // 4, 4).transpose(1, 2))
     gains = F.pad(gains * balance, (0, padding))
     return Packed(gains, _block_mixer(width), codes, scales * is_real, bias[order] * is_real)
@@ -144,6 +163,26 @@ def linear_torch(x: Tensor, packed: Packed, norm: Norm, eps: float, then: Activa
     if then.is_gated:
         y, gated = y.view(len(y), -1, 2, _PANEL // 2).transpose(1, 2).flatten(2).unbind(1)
     return y * torch.sigmoid(then.slope * y + then.cubic * y**3) * gated if then.slope else y
+
+
+def _rounding_with_feedback(samples: Tensor) -> Callable[[Tensor], Tensor]:
+    samples, (count, width) = F.normalize(samples), samples.shape
+    damping = _DAMPING * count / width * torch.eye(count)
+    stages = []
+    for start, stop in pairwise(width // 16 * end for end in (0, *_STAGE_ENDS)):
+        own, rest = samples[:, start:stop], samples[:, start:]
+        # This stage's part of the least change to all the rest that would cancel an error.
+        stages.append((slice(start, stop), own, torch.linalg.solve(rest @ rest.T + damping, own)))
+
+    def to_codes(exact: Tensor) -> Tensor:
+        codes, errors = torch.empty_like(exact), torch.zeros(len(exact), count)
+        for columns, own, feedback in stages:
+            wanted = exact[:, columns] + (errors @ feedback).clamp_(-0.5, 0.5)
+            codes[:, columns] = wanted.round_().clamp_(-127, 127)
+            errors += (exact[:, columns] - codes[:, columns]) @ own.T
+        return codes
+
+    return to_codes
 
 
 def _steps(x: Tensor, max_length: float) -> Tensor:

@@ -25,7 +25,9 @@ def product(kernels, packed, x, norm=Norm.NONE, then=native.IDENTITY, num_thread
     return torch.from_numpy(linear(x.numpy(), num_threads))
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 3), (3, 960), (13, 100), (301, 256)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1, 3), (3, 960), (13, 100), (301, 256), (2, 2560), (5, 3070)]
+)
 @pytest.mark.parametrize(
     ("norm", "activation"),
     [(Norm.NONE, None), (Norm.RMS, "swiglu"), *((Norm.LAYER, name) for name in ACTIVATIONS)],
@@ -104,6 +106,53 @@ def test_a_norm_with_extreme_gains_folds_in_accurately(kernels, size, gain, weig
     x[:, :4], gains[:4], weight[:, :4] = x[:, :4] * size, gain, weight[:, :4] * weight_size
     got = product(kernels, native.pack(weight, torch.zeros(64), gains), x, Norm.RMS)
     assert relative_error(got, F.rms_norm(x, [2048], gains, 1e-5) @ weight.T) < 0.025
+
+
+def test_error_feedback_takes_out_the_bias_of_a_recurring_input(kernels):
+    """Neither set of inputs is among the samples, which are of another scale too."""
+    torch.manual_seed(0)
+    weight, gains = torch.randn(256, 1000), torch.rand(1000) + 0.5
+    recurring = torch.randn(1000)
+    samples = 50 * (recurring + torch.randn(40, 1000)) * gains
+    alike, unlike = (shift + torch.randn(4000, 1000) for shift in (recurring, 0))
+
+    def errors(x, samples):
+        packed = native.pack(weight, torch.zeros(256), gains, samples=samples)
+        return product(kernels, packed, x) - x * gains @ weight.T
+
+    assert errors(alike, samples).mean(0).norm() < 0.5 * errors(alike, None).mean(0).norm()
+    assert errors(unlike, samples).norm() < 1.1 * errors(unlike, None).norm()
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 64), (3, 4096), (84, 128), (500, 64)])
+def test_error_feedback_keeps_the_weights_within_sums_of_16_bits(count, width):
+    torch.manual_seed(0)
+    samples = torch.randn(count, width) * (torch.arange(count)[:, None] != 1)  # one is all zeros
+    layer = torch.randn(2048, width), torch.zeros(2048), torch.ones(width)
+    plain, codes = (native.pack(*layer, samples=own).codes.int() for own in (None, samples))
+    assert (codes - plain).abs().max() == 1
+    assert codes.min() >= 1
+    halves = (codes - 128).view(len(codes), -1, 8, 32, 2, 2).square().sum(dim=(2, 5))
+    assert 195**2 < halves.max() <= 204**2
+
+
+def test_a_decoder_is_packed_with_samples_and_a_tower_without(service, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAGUS_CACHE", str(tmp_path))
+    with patch.object(native, "pack", wraps=native.pack) as pack:
+        config = service(**NATIVE).model().loop.executor.decoder.config
+    sampled = [call.args[4] is not None for call in pack.call_args_list]
+    assert sum(sampled) == 4 * config.num_layers + 1 < len(sampled)
+
+
+def test_wide_sums_round_the_inputs_more_finely(monkeypatch):
+    if "avx512_vnni" not in native.instruction_sets():
+        pytest.skip("needs VNNI")
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, 960), torch.randn(200, 960)
+    packed = native.pack(weight, torch.zeros(64), torch.ones(960))
+    fine = relative_error(product(native.kernels(), packed, x), x @ weight.T)
+    monkeypatch.setattr(native, "instruction_sets", lambda: ["avx2"])
+    assert fine < 0.9 * relative_error(product(native.kernels(), packed, x), x @ weight.T)
 
 
 def test_a_matrix_in_16_bits_packs_as_in_32_and_in_several_parts():

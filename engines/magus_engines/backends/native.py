@@ -25,12 +25,13 @@ def load_native(spec: GraphSpec, cache: EngineCache, resources: ExitStack) -> Gr
     on_torch = replace(weights, placement=replace(weights.placement, backend="torch"))
 
     def pack_and_probe(spec: GraphSpec, folder: Path) -> list[Tensor]:
-        fresh = replace(weights, packed={})
+        samples: dict[str, list[Tensor]] | None = {} if spec.calibrates_on_probe else None
+        reference = probe(spec, spec.module(replace(on_torch, samples=samples)))
+        fresh = replace(weights, packed={}, samples=samples)
         spec.module(fresh)
         with (folder / _PACKED_FILE).open("wb") as file:  # so that a full disk is an OSError
             torch.save(fresh.packed, file)
-        del fresh
-        return probe(spec, spec.module(on_torch))
+        return reference
 
     def noisy_probe() -> list[Tensor]:
         module, generator = spec.module(on_torch), torch.Generator().manual_seed(0)

@@ -46,6 +46,7 @@ class GraphSpec:
     regimes: tuple[AxisSizes, ...] = ({},)
     key: object = None  # what decides its export, besides the weights and the code in this folder
     row_per_core: bool = False  # whether onnxruntime on a CPU runs each row of a batch by itself
+    calibrates_on_probe: bool = False  # whether `native` fits its rounding to the probe's inputs
     # The sizes of the dynamic axes that a tower gets CUDA graphs for; each also with a batch of 1.
     buckets: Sequence[dict[str, int]] = ()
     when_padded: dict[str, Any] = field(default_factory=dict)  # keywords for the module there

@@ -65,6 +65,8 @@ class Weights(Generic[C]):
     repack_on_device: bool = True  # of quantised weights; else on the host
     # The native backend's products, by their first weight's name. Missing ones are added.
     packed: dict[str, tuple[Tensor, ...]] = field(default_factory=dict, compare=False)
+    # Inputs of each product, by the same names. Torch's products add theirs; packing takes them.
+    samples: dict[str, list[Tensor]] | None = field(default=None, compare=False)
 
     def digest(self, cache: EngineCache) -> str:
         return self.checkpoint.digest(cache)
@@ -143,7 +145,11 @@ class Weights(Generic[C]):
             if f"{run[0]}.bias" in self:
                 bias = torch.cat([F.pad(self[f"{name}.bias"], (0, more_outputs)) for name in run])
             products.append(self._product([matrices[name] for name in run], bias))
-        return products[0] if len(products) == 1 else linear.JoinedLinear(products)
+        product = products[0] if len(products) == 1 else linear.JoinedLinear(products)
+        if self.samples is not None:
+            seen = self.samples[self.prefix + names[0]] = []
+            product.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+        return product
 
     def _product(self, matrices: Sequence[Matrix], bias: Tensor | None) -> nn.Module:
         device = self.placement.device
@@ -177,7 +183,8 @@ class Weights(Generic[C]):
                 gains = self[f"{norm_name}.weight"] + norm_offset
             if kind == Norm.LAYER:
                 bias = bias + matrix.float() @ self[f"{norm_name}.bias"]
-            self.packed[key] = tuple(native.pack(matrix, bias, gains, then.is_gated))
+            samples = torch.cat(self.samples.pop(key)) if self.samples else None
+            self.packed[key] = tuple(native.pack(matrix, bias, gains, then.is_gated, samples))
         arrays = [tensor.numpy() for tensor in self.packed[key]]
         kernel = native.kernels().Linear(*arrays, widths[0], kind, eps, then)
         return NativeLinear(kernel, widths[0], sum(rows) // (1 + then.is_gated))

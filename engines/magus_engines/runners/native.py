@@ -29,7 +29,8 @@ def _module(weights: Weights) -> nn.Module:
 
 def native_decoder_spec(weights: Weights) -> GraphSpec:
     """Its kernels take any size of pool and of step."""
-    return replace(decoder_spec(weights, pool_tokens=1, step_tokens=1), module=_module)
+    spec = decoder_spec(weights, pool_tokens=1, step_tokens=1)
+    return replace(spec, module=_module, calibrates_on_probe=True)
 
 
 class NativeDecoder(DecoderEngine):
