@@ -51,11 +51,16 @@ inline int pick(std::span<const float> logits, float temperature, std::uint64_t 
                 const std::int32_t* mask) {
   int best = kNoToken;
   float best_merit = -kInfinity;
-  for (int token = 0; token < std::ssize(logits); ++token) {
-    float merit = logits[token];
-    if (temperature > 0) merit = merit / temperature + gumbel_noise(seed, token);
-    if (merit > best_merit && (!mask || mask[token / 32] >> token % 32 & 1)) [[unlikely]] {
-      best = token, best_merit = merit;
+  for (int first = 0, size = logits.size(); first < size; first += kLanes) {
+    const int end = std::min(first + kLanes, size);
+    const bool can_skip = !(temperature > 0) && end == first + kLanes;
+    if (can_skip && !any_above(load<Floats>(&logits[first]), best_merit)) continue;
+    for (int token = first; token < end; ++token) {
+      float merit = logits[token];
+      if (temperature > 0) merit = merit / temperature + gumbel_noise(seed, token);
+      if (merit > best_merit && (!mask || mask[token / 32] >> token % 32 & 1)) [[unlikely]] {
+        best = token, best_merit = merit;
+      }
     }
   }
   return best;

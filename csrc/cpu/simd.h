@@ -134,6 +134,14 @@ inline Floats abs(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 inline Ints nearest(Floats x) { return Ints(MAGUS_SIMD(cvtps_epi32)(x)); }
 inline Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+inline bool any_above(Floats x, float limit) {
+#ifdef __AVX512BW__
+  return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ);
+#else
+  return _mm256_movemask_ps(Floats(x > limit));
+#endif
+}
+
 inline float sum_of_lanes(Floats x) {
   for (int distance = 1; distance < kLanes; distance *= 2) x += swap_lanes(x, distance);
   return x[0];
