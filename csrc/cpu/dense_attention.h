@@ -92,7 +92,7 @@ class DenseHead {
     Floats *channels = scratch.data(), peak = splat(kLeastPeak);
     const float* rows[kLanes];
     for (int i = 0; i < kLanes; ++i) rows[i] = row(first + i);
-    for (int d = 0; d < size_; d += 4) {  // a stack's rows are padded, so this reads no further
+    for (int d = 0; d < size_; d += 4) {  // up to 3 past a head; a stack's rows are padded
       const auto columns = load_columns(rows, d);
       MAGUS_UNROLL for (int j = 0; j < 4; ++j) {
         channels[d + j] = d + j < size_ ? columns[j] - mean(d + j) : Floats{};
@@ -146,9 +146,10 @@ class DenseHead {
   void attend(const AttentionLayer& layer, int head, int first_query) const {
     const int num_keys = rows_.size(), key_words = ceil_div(num_keys, kPerWord);
     thread_local std::vector<Floats> scratch;
-    scratch.assign((width_ + num_words()) * Vectors, Floats{});
+    thread_local std::vector<Ints> codes;
+    scratch.assign(width_ * Vectors, Floats{}), codes.resize(num_words() * Vectors);
     const auto attended = reinterpret_cast<Floats(*)[Vectors]>(scratch.data());
-    const auto queries = reinterpret_cast<Ints(*)[Vectors]>(attended + width_);
+    const auto queries = reinterpret_cast<Ints(*)[Vectors]>(codes.data());
     const auto query = [&](int i) { return layer.query_of(row_at(i), head); };
     Floats steps[Vectors], peaks[Vectors], totals[Vectors] = {};
     for (int v = 0; v < Vectors; ++v) {

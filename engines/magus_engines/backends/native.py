@@ -25,6 +25,7 @@ def load_native(spec: GraphSpec, cache: EngineCache, resources: ExitStack) -> Gr
     on_torch = replace(weights, placement=replace(weights.placement, backend="torch"))
 
     def pack_and_probe(spec: GraphSpec, folder: Path) -> list[Tensor]:
+        # The check then flatters the weights' rounding. It is there to find a miswired graph.
         samples: dict[str, list[Tensor]] | None = {} if spec.calibrates_on_probe else None
         reference = probe(spec, spec.module(replace(on_torch, samples=samples)))
         fresh = replace(weights, packed={}, samples=samples)
@@ -54,7 +55,7 @@ def load_native(spec: GraphSpec, cache: EngineCache, resources: ExitStack) -> Gr
         cache,
         resources,
         load,
-        conversion_key=layout,
+        conversion_key=(layout, spec.calibrates_on_probe),
         write=pack_and_probe,
         noisy_probe=noisy_probe,
     )
