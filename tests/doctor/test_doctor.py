@@ -155,6 +155,7 @@ def test_a_broken_native_kernel_is_caught(monkeypatch, name):
     broken = SimpleNamespace(
         Linear=lambda gains, *rest: real.Linear(1.1 * gains, *rest),
         pick_tokens=lambda logits, *picks: real.pick_tokens(1.1 * logits, *picks),
+        has_wide_sums=real.has_wide_sums,
     )
     monkeypatch.setattr(native, "kernels", lambda: broken)
     assert selftest.NATIVE_KERNELS[name]() > selftest.TOLERANCE

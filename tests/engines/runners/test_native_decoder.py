@@ -113,8 +113,8 @@ def test_deepstack_and_interleaved_m_rope(tmp_path):
 
 
 def test_a_model_that_magnifies_rounding_is_kept(tmp_path):
-    kinds = ["linear_attention"] * 7 + ["full_attention"]
-    save_decoder(tmp_path, "qwen3_5", num_hidden_layers=8, layer_types=kinds)
+    kinds = ["linear_attention"] * 11 + ["full_attention"]
+    save_decoder(tmp_path, "qwen3_5", num_hidden_layers=12, layer_types=kinds)
     decoder = Shadowed(tmp_path)
     search(decoder, rounds(20, forced=11), 256)
     assert 0.15 < np.mean(decoder.errors) < 0.5
