@@ -1,7 +1,8 @@
 """Choosing a peer's settings by a short trial on the work that it will race on."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from bench.peers.tiles import TILE_PX
 from bench.report import seconds
 
 _FAR_BEHIND = 1.5  # times the best; noise does not explain such a loss
-_LONG_S = 2  # a run of this length has averaged its own noise
+_TURNS, _LONG_S = 4, 6  # a comparison ends after as many of either
 PREFIX_TOKENS, STEPS = 256, 48
 
 Call = tuple[Sequence[int], int]  # a prompt, and how many tokens to generate; 0 only reads logits
@@ -74,18 +75,35 @@ class Entrant:
         prepare: Callable[[Peer], object],
         time_s: Callable[[Peer], float],
     ) -> None:
-        """Makes one change at a time, and keeps each that saves time."""
-        names, best_s = dict.fromkeys(name for change in changes for name in change), float("inf")
-        for change in [{}, *changes]:
-            settings = {**self.settings, **change}
-            with closing(self.start(settings)) as peer:
-                prepare(peer)
-                trial_s = time_s(peer)
-                if trial_s < min(_FAR_BEHIND * best_s, _LONG_S):
-                    trial_s = min(trial_s, time_s(peer))
-            self.trial_s[" ".join(f"{name}={settings[name]}" for name in names)] = trial_s
-            if trial_s < best_s:
-                self.settings, best_s = settings, trial_s
+        """Makes one change at a time, and keeps each that saves time.
+
+        A change takes turns with the best so far, since a shared machine's speed drifts.
+        """
+        names = dict.fromkeys(name for change in changes for name in change)
+        with ExitStack() as stack:
+            peers = [self.start(self.settings)]  # the best so far, and then its challenger
+            stack.callback(lambda: [peer.close() for peer in peers])
+            prepare(peers[0])
+            for change in changes:
+                sides = self.settings, {**self.settings, **change}
+                peers.append(self.start(sides[1]))
+                prepare(peers[1])
+                best_s, challenger_s = times_s = _fastest_in_turns(peers, time_s)
+                for settings, own_s in zip(sides, times_s, strict=True):
+                    self.trial_s[" ".join(f"{name}={settings[name]}" for name in names)] = own_s
+                has_won = challenger_s < best_s
+                self.settings = sides[has_won]
+                peers.pop(not has_won).close()
+
+
+def _fastest_in_turns(peers: Sequence[Peer], time_s: Callable[[Peer], float]) -> list[float]:
+    fastest_s, spent_s = [math.inf] * len(peers), 0.0
+    for _ in range(_TURNS):
+        times_s = list(map(time_s, peers))
+        fastest_s, spent_s = list(map(min, fastest_s, times_s)), spent_s + sum(times_s)
+        if spent_s > _LONG_S or max(fastest_s) > _FAR_BEHIND * min(fastest_s):
+            break
+    return fastest_s
 
 
 def warm_up(peer: Peer) -> None:
