@@ -6,10 +6,10 @@ import pytest
 
 from bench.peers.trials import STEPS, Entrant
 
-COST_S = {"first": 1.0, "best": 0.8, "second": 0.9, "far behind": 3.0}
+COST_S = {"first": 1.0, "best": 0.85, "second": 0.95, "far behind": 3.0}
 
 
-@pytest.mark.parametrize("drift", [0.97, 1, 1.05])
+@pytest.mark.parametrize("drift", [0.93, 1, 1.08])
 def test_the_fastest_settings_win_whichever_way_the_machine_drifts(drift):
     runs, running = count(), []
 
