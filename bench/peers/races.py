@@ -19,11 +19,13 @@ from bench.peers import openvino, tiles, trials
 from bench.peers.trials import PREFIX_TOKENS, STEPS, Entrant, Peer, Rounds
 from bench.standard_search import Recorded, Side
 from magus.benchmark.hardware import bandwidth_gb_s
+from magus.benchmark.meter import bytes_per_step
 from magus.benchmark.samples import fresh_picture
 from magus.benchmark.workloads import ADVICE_TOKENS, EXPERTS
 from magus.profile import Profile
 from magus.profiles import load_profile
 from magus.service import Service
+from magus_engines.models.registry import Checkpoint
 from magus_runtime.llm.local import LocalModel
 
 _RUNS = 5
@@ -134,8 +136,12 @@ def decoding(profile: Profile, branches: int) -> dict[str, Any]:
             runs["read_gb_s"].append(bandwidth_gb_s(service.placement.device))
             for name, peer in peers.items():
                 runs[name].append(trials.decode_rate(peer, branches))
+        medians = {name: median(rates) for name, rates in runs.items()}
+        step_gb = bytes_per_step(Checkpoint.open(profile.model.name), service.placement) / 1e9
         return {
-            "median": {name: median(rates) for name, rates in runs.items()},
+            "median": medians,
+            "step_gb": step_gb,
+            "share_of_read_rate": medians["magus"] / branches * step_gb / medians["read_gb_s"],
             "runs": runs,
             "absent_peers": absent,
         } | {name: _described(entrants[name], peer) for name, peer in peers.items()}
