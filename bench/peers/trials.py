@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -80,9 +79,8 @@ class Entrant:
         A change takes turns with the best so far, since a shared machine's speed drifts.
         """
         names = dict.fromkeys(name for change in changes for name in change)
-        with ExitStack() as stack:
-            peers = [self.start(self.settings)]  # the best so far, and then its challenger
-            stack.callback(lambda: [peer.close() for peer in peers])
+        peers = [self.start(self.settings)]  # the best so far, and then its challenger
+        try:
             prepare(peers[0])
             for change in changes:
                 sides = self.settings, {**self.settings, **change}
@@ -94,6 +92,9 @@ class Entrant:
                 has_won = challenger_s < best_s
                 self.settings = sides[has_won]
                 peers.pop(not has_won).close()
+        finally:
+            for peer in peers:
+                peer.close()
 
 
 def _fastest_in_turns(peers: Sequence[Peer], time_s: Callable[[Peer], float]) -> list[float]:
