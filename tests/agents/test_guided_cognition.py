@@ -161,6 +161,15 @@ def test_the_end_of_a_question_is_not_a_whole_one(text, indexes):
         ("Here is my wish: draw an otter with a name tag", [], "generate"),
         ("Don't forget to draw an otter", [], "generate"),
         ("A poster of a list of rules", [], "generate"),
+        ("Where in the clip is the cartoon otter?", ["video"], "understand"),
+        ("Which film has an otter and a painting?", [], "understand"),
+        ("Please find the scene with a poster of an otter", ["video"], "understand"),
+        ("Search this photo for an otter", ["image"], "understand"),
+        ("Show me the otter in this picture", ["image"], "understand"),
+        ("Show me the otter in this picture as a cartoon", ["image"], "generate"),
+        ("Find the otter, then paint it", ["image"], "generate"),
+        ("Find me a picture of an otter", [], "generate"),
+        ("How about a sketch of an otter?", [], "generate"),
     ],
 )
 def test_in_doubt_a_request_is_for_text_but_a_sure_model_decides(text, kinds, task):

@@ -5,6 +5,7 @@ starts a generator, and a model that is sure needs none.
 """
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from magus.agents.cognition.guided import phrases
@@ -20,7 +21,8 @@ _NOUNS = {
 _WRITINGS = """list table plan schedule summary report essay story poem letter email message tweet
     post caption title name slogan script code function query prompt recipe quiz question joke
     riddle example analogy comparison distinction parallel conclusion lesson idea tip word lyric
-    paragraph sentence text note outline argument description review explanation fact chapter"""
+    paragraph sentence text note outline argument description review explanation fact chapter
+    timestamp"""
 
 
 def _any_of(nouns: str) -> str:
@@ -56,6 +58,21 @@ _PASTE = re.compile(
     r"(?:this|these|the|my)\b[^:]{0,60}):.*",
     re.DOTALL,
 )
+_OPENING = r"(?:(?:and|then|but|also|now|please|help me|(?:can|could|would|will) you) )*"
+_QUESTION = re.compile(
+    rf"{_OPENING}(?:(?:(?:show|tell) (?:me|us) )?(?:wh(?:ere|en|ich|ose|o|y|at)|how)"
+    r"|(?:is|are|was|were|does|did)|do (?:i|we|they|you (?:see|hear|know)))\b"
+)
+_SUGGESTS = re.compile(  # "How about a sketch?" is no question
+    r"\b(?:(?:how|what) (?:about|if)|why (?:not|don)|(?:look|sound)s? like|would|possible|able"
+    r"|any (?:way|chance))\b"
+)
+_LOOKS_INTO = re.compile(
+    rf"{_OPENING}(?:find|locate|search|look|spot|(?:pin)?point|check|count|identify|detect|scan"
+    r"|inspect|examine|study|analy[sz]e|read|list|describe|track|(?:jump|skip|go|take me) to"
+    r"|(?:(?:show|give) (?:me|us) )?(?:all )?(?:the|each|every) (?:part|moment|time|scene)s? "
+    rf"(?:in|of|with|when|where)|show (?:me|us) the .+ in (?:th\w+|my) {_MEDIUM}$)\b"
+)
 _REFUSAL = (
     r"(?:\b(?:no|not|never|without|cannot|avoid|refuse|unable|forbidden|disabled)\b|n['\u2019]t\b)"
 )
@@ -81,8 +98,8 @@ def hints_of(text: str, has_media: bool) -> list[MediaHint]:
     text = _AS_A_VERB.sub("", _PASTE.sub(r"\1", text.lower()))
     found = []
     for sentence in re.split(r"[.?!;\n]", text[:2000] + text[2000:][-2000:]):
-        for phrase in phrases.split(sentence):
-            verb, noun = _VERB.search(phrase := phrase.strip()), _NOUN.search(phrase)
+        for phrase in _without_inquiries(sentence, has_media):
+            verb, noun = _VERB.search(phrase), _NOUN.search(phrase)
             if re.match(rf"(?:\w+ ){{0,2}}\w*{_REFUSAL}(?! forget)", phrase):
                 continue
             thing = _END_OF_OBJECT.split(verb["object"])[0] if verb else ""
@@ -95,6 +112,19 @@ def hints_of(text: str, has_media: bool) -> list[MediaHint]:
             elif not _BY_WORDS.search(sentence):
                 found.append(MediaHint(_ARTICLE.sub("", thing), bool(verb["depicts"])))
     return found
+
+
+def _without_inquiries(sentence: str, has_media: bool) -> Iterator[str]:
+    """A medium that is asked about or looked for is not wished for. That lasts until a new verb."""
+    inquires = False
+    for phrase in map(str.strip, phrases.split(sentence)):
+        asks = _QUESTION.match(phrase) and not _SUGGESTS.search(phrase)
+        if asks or (has_media and _LOOKS_INTO.match(phrase)):
+            inquires = True
+        elif _VERB.search(phrase):
+            inquires = False
+        if not inquires:
+            yield phrase
 
 
 def names_a_product(text: str) -> bool:
