@@ -54,7 +54,8 @@ Array<float> aligned_array(py::ssize_t rows, py::ssize_t width) {
 BoundLinear make_linear(Array<float> gains, Array<float> block_mixer, Array<std::uint8_t> codes,
                         Array<float> scales, Array<float> bias, int in_features, int norm,
                         float norm_eps, std::tuple<float, float, bool> activation) {
-  const int width = ceil_div(in_features, kLineBytes) * kLineBytes, num_panels = codes.shape(0);
+  const int width = ceil_div(in_features, Rounding::kGroupChannels) * Rounding::kGroupChannels;
+  const int num_panels = codes.shape(0);
   const Linear linear{{in_features, width, gains.data(), block_mixer.data(), Norm(norm), norm_eps},
                       num_panels,
                       codes.data(),

@@ -106,6 +106,16 @@ def test_a_kernel_draws_the_same_samples_as_its_twin(pick_tokens):
     assert len(set(tokens)) > 10
 
 
+@pytest.mark.parametrize("pick_tokens", KERNELS[1:], indirect=True)
+@pytest.mark.parametrize("temperature", [0.05, 1.0, 20.0])
+def test_a_native_kernel_skips_no_token_that_would_win(pick_tokens, temperature):
+    logits = random_logits(40, 1003).round()  # so that the noise decides between near rivals
+    allowed = (logits[:2] > 5) | torch.tensor([[False], [True]])
+    rows = list(range(40)) * 25
+    picks = make_picks(rows, NO_TOKEN, temperature, list(range(1000)), [0, 1] * 500, allowed)
+    assert torch.equal(pick_tokens(logits, picks)[0], pick_tokens_torch(logits, picks)[0])
+
+
 def test_samples_follow_the_tempered_softmax_even_from_consecutive_seeds():
     count, logits = 6000, torch.tensor([[2.0, 1.0, 0.0, 0.0, -1.0, 1.5]], device=DEVICE)
     picks = make_picks([0] * count, temperatures=0.8, seeds=list(range(count)))

@@ -173,9 +173,23 @@ def _floors(logits: Tensor, min_ps: Tensor, top_ks: Tensor, max_top_k: int) -> T
 
 def _nuclei(logits: Tensor, top_ps: Tensor) -> Tensor:
     """True for the fewest likeliest tokens of each row that hold `top_p` of its mass."""
-    probabilities, tokens = logits.softmax(dim=1).sort(descending=True, stable=True)
-    is_kept = probabilities.cumsum(dim=1) - probabilities < top_ps[:, None]
-    return torch.empty_like(is_kept).scatter_(1, tokens, is_kept)
+    probabilities = logits.softmax(dim=1)
+    if not logits.is_cpu:
+        return _likeliest(probabilities, top_ps[:, None])
+    # The host knows its values without waiting, and so need sort only a few of them.
+    is_kept = torch.ones_like(logits, dtype=torch.bool)
+    for row, own, top_p in zip(probabilities, is_kept, top_ps, strict=True):
+        if top_p < 1:  # all the tokens below this floor hold at most half of what is cut
+            torch.ge(row, (1 - top_p) / (2 * len(row)), out=own)
+            candidates = own.nonzero()[:, 0]
+            own[candidates] = _likeliest(row[candidates], top_p)
+    return is_kept
+
+
+def _likeliest(probabilities: Tensor, top_ps: Tensor) -> Tensor:
+    probabilities, tokens = probabilities.sort(descending=True, stable=True)
+    is_kept = probabilities.cumsum(dim=-1) - probabilities < top_ps
+    return torch.empty_like(is_kept).scatter_(-1, tokens, is_kept)
 
 
 _DTYPES = {np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32}

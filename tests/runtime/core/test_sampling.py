@@ -35,6 +35,14 @@ def test_each_pick_is_left_the_tokens_that_transformers_leaves_it(nucleus_batch)
         assert allowed.tolist() == want[0].isfinite().tolist(), pick
 
 
+@pytest.mark.parametrize("spread", [0, 0.1, 3])
+def test_the_host_finds_the_nuclei_of_a_whole_sort(fast_cuda, spread):
+    logits = (spread * torch.randn(1, 5000, generator=torch.Generator().manual_seed(0))).half()
+    picks = [Pick(temperature=1.0, top_p=top_p, top_k=4000) for top_p in (0, 0.3, 0.99, 1)]
+    on_device = pack(picks, [0] * 4, logits.cuda(), 32).masks.cpu()
+    assert torch.equal(pack(picks, [0] * 4, logits, 32).masks, on_device)
+
+
 def test_a_shared_mask_is_sent_once():
     assert len(pack([Pick(mask=ODD_TOKENS)] * 9, [0] * 9, LOGITS, 32).masks) == 1
 
