@@ -85,6 +85,26 @@ Array<float> run_linear(const BoundLinear& linear, const Array<float>& x, int nu
   return out;
 }
 
+// The products' inner loop with nothing to load or store, for a roofline. Returns its operations.
+std::int64_t multiply_in_registers(int num_items, int num_threads) {
+  constexpr int kSums = 3 * kRegisters / 4, kRepeats = 1 << 14;
+  py::gil_scoped_release unlocked;
+  Team::run(num_threads, [&](Team& team) {
+    team.for_each(num_items, [](int) {
+      Ints sums[kSums] = {};
+      Bytes codes = Bytes(lane_numbers());
+      for (int repeat = 0; repeat < kRepeats; ++repeat) {
+        MAGUS_UNROLL for (Ints& sum : sums) {
+          asm volatile("" : "+v"(codes));  // or the compiler would multiply once
+          sum = add_dot4(sum, codes, codes);
+        }
+      }
+      MAGUS_UNROLL for (Ints sum : sums) asm volatile("" : : "v"(sum));
+    });
+  });
+  return std::int64_t{2} * num_items * kRepeats * kSums * sizeof(Bytes);
+}
+
 Columns slice(Columns x, const py::slice& range) {
   py::ssize_t start, stop, step, count;
   require(range.compute(x.count, &start, &stop, &step, &count) && step == 1, "columns");
@@ -226,6 +246,7 @@ PYBIND11_MODULE(MAGUS_MODULE, m) {
   using namespace magus::cpu;
   m.attr("has_wide_sums") = kHasWideSums;
   m.def("pick_tokens", &pick_tokens);
+  m.def("multiply_in_registers", &multiply_in_registers, "num_items"_a, "num_threads"_a);
   py::class_<BoundLinear>(m, "Linear", py::module_local())
       .def(py::init(&make_linear), "gains"_a, "block_mixer"_a, "codes"_a, "scales"_a, "bias"_a,
            "in_features"_a, "norm"_a, "norm_eps"_a, "activation"_a)

@@ -25,6 +25,7 @@ _HEAD_START_CYCLES = 3_000_000  # about 2 ms, in which the host queues all of a 
 _READ_BYTES = 2**30  # more than any processor's cache
 _TRIES = 5
 _MATRIX_SIDES, _ENOUGH_MS = (256, 512, 1024, 2048, 4096, 8192), 50
+_ITEMS_PER_THREAD = 500  # some tens of milliseconds
 _BYTES_PER_FLOAT = 4  # so a vector multiplication does as many times the products
 
 
@@ -105,7 +106,14 @@ def matmul_gop_s(placement: Placement) -> float:
     has = torch.cpu.get_capabilities().get
     gain = _BYTES_PER_FLOAT * (2 if has("i8mm") else 1)
     amx_rate = _product_gop_s(torch._int_mm, torch.int8, device) if has("amx_int8") else 0
-    return max(gain * fp32_rate, amx_rate)
+    # A BLAS may leave half of the vector units idle, as on a Zen 5.
+    return max(gain * fp32_rate, amx_rate, _native_gop_s() if native.instruction_sets() else 0)
+
+
+def _native_gop_s() -> float:
+    threads = torch.get_num_threads()
+    work = partial(native.kernels().multiply_in_registers, _ITEMS_PER_THREAD * threads, threads)
+    return float(work()) / _best_ms(work, torch.device("cpu")) / 1e6
 
 
 def _product_gop_s(

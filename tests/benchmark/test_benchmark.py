@@ -230,11 +230,22 @@ def test_a_native_step_is_held_to_read_what_was_packed(tiny_vlm):
 def test_the_ceiling_of_8_bits_is_above_that_of_fp32(monkeypatch, features, gain):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
     monkeypatch.setattr(hardware, "_product_gop_s", lambda *_: 100)
+    monkeypatch.setattr(hardware, "_native_gop_s", lambda: 300)
     rates = [
         hardware.matmul_gop_s(Placement(backend, torch.device("cpu"), precision))
         for backend, precision in (("onnx", "fp32"), ("torch", "int8"), ("native", "int8"))
     ]
     assert rates == [100, 100, 100 * gain]
+
+
+@needs_native
+def test_a_slow_blas_does_not_lower_the_ceiling_of_the_native_kernels(monkeypatch):
+    monkeypatch.setattr(hardware, "_product_gop_s", lambda *_: 1e-9)
+    monkeypatch.setattr(hardware, "_best_ms", lambda *_: 1)
+    operations = native.kernels().multiply_in_registers(1, 1)
+    items = hardware._ITEMS_PER_THREAD * torch.get_num_threads()
+    rate = hardware.matmul_gop_s(Placement("native", torch.device("cpu"), "int8"))
+    assert rate == pytest.approx(items * operations / 1e6)
 
 
 def test_fresh_media_is_new_throughout_and_still_looks_the_same(photos, tmp_path):
